@@ -1,0 +1,59 @@
+"""Choosing a backend by name and device."""
+
+import functools
+import importlib
+import importlib.util
+import logging
+import typing
+
+import torch
+
+from fp8train.kernels.interface import Backend
+
+NAMES = ("auto", "reference", "triton", "cublas")
+
+_log = logging.getLogger("fp8train")
+
+
+def check_name(name: str) -> str:
+    """The canonical spelling of a backend's name."""
+    if not isinstance(name, str) or name.strip().lower() not in NAMES:
+        raise ValueError(f"unknown backend {name!r}; choose from {', '.join(NAMES)}")
+    return name.strip().lower()
+
+
+def why_no_fp8(device: torch.device) -> str | None:
+    """Why `device` cannot multiply in FP8, or None if it can."""
+    if device.type != "cuda":
+        return f"the {device.type} device has no FP8 tensor cores"
+    if torch.version.hip:
+        return "the kernels support NVIDIA GPUs only"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (8, 9):
+        return (
+            f"{torch.cuda.get_device_name(device)} is sm_{major}{minor}; FP8 needs sm_89 or later"
+        )
+    return None
+
+
+def why_no_triton(device: torch.device) -> str | None:
+    """Why `auto` emulates on `device`, or None if it runs the Triton kernels."""
+    missing = importlib.util.find_spec("triton") is None
+    return why_no_fp8(device) or ("Triton is not installed" if missing else None)
+
+
+@functools.cache
+def resolve(name: str, device: torch.device) -> Backend:
+    """The backend called `name`, once it is known to run on `device`."""
+    name = check_name(name)
+    if name == "auto":
+        reason = why_no_triton(device)
+        if reason:
+            _log.warning("fp8train emulates FP8, with its rounding but no speed-up: %s.", reason)
+        name = "reference" if reason else "triton"
+    if name == "triton" and importlib.util.find_spec("triton") is None:
+        raise RuntimeError("backend 'triton' needs the triton package, which is Linux-only")
+    module = importlib.import_module(f"fp8train.kernels.{name}")
+    if name != "reference":
+        module.check_device(device)
+    return typing.cast(Backend, module)

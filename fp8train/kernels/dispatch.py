@@ -1,0 +1,97 @@
+"""Calls into a backend: directly in eager mode, through registered operators when traced.
+
+An operator costs more host time than a whole launch, so eager code skips it. The operators are
+functional, which lets the compiler merge equal casts and recompute them freely; state is
+accumulated outside them.
+"""
+
+import torch
+from torch import Tensor
+
+from fp8train.formats import QuantizedTensor, Scheme
+from fp8train.kernels import ops
+from fp8train.kernels.interface import Cast, Delayed, Epilogue, Producer
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether a compiler, a dispatch mode or a tensor without memory must see whole operators."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or x.is_meta
+        or isinstance(x, torch._subclasses.FakeTensor)
+    )
+
+
+def cast(
+    x: Tensor,
+    rowwise: Scheme | None,
+    columnwise: Scheme | None,
+    backend: str,
+    *,
+    delayed: Delayed | None = None,
+    counter: Tensor | None = None,
+    column_sum: bool = False,
+    producer: Producer | None = None,
+) -> Cast:
+    """See `Backend.cast`. `x` and the producer's tensors carry no autograd history."""
+    if not is_traced(x):
+        return ops.backend_for(backend, x).cast(
+            x, rowwise, columnwise, delayed, counter, column_sum, producer
+        )
+    *tensors, amax = torch.ops.fp8train.cast(
+        x,
+        "" if rowwise is None else rowwise.key,
+        "" if columnwise is None else columnwise.key,
+        backend,
+        None if delayed is None else delayed.gain,
+        0.0 if delayed is None else delayed.window,
+        counter,
+        column_sum,
+        "" if producer is None else producer.kind,
+        [] if producer is None else list(producer.tensors),
+    )
+    if delayed is not None and delayed.pending is not None:
+        delayed.pending.copy_(torch.maximum(delayed.pending, amax))
+    return ops.unflatten_cast(tensors, x, rowwise, columnwise, column_sum)
+
+
+def matmul(
+    a: QuantizedTensor, b: QuantizedTensor, backend: str, fast_accum: bool, epilogue: Epilogue
+) -> Tensor:
+    """See `Backend.matmul`."""
+    if not is_traced(a.data):
+        return ops.backend_for(backend, a.data, b.data).matmul(a, b, fast_accum, epilogue)
+    bias, amax_out, scale_result, out_dtype = epilogue
+    out, amax = torch.ops.fp8train.matmul(
+        *(a.data, a.scales, a.global_gain, a.scheme.key),
+        *(b.data, b.scales, b.global_gain, b.scheme.key),
+        *(a.shape[1], backend, fast_accum, bias, amax_out is not None, scale_result, out_dtype),
+    )
+    if amax_out is not None:
+        amax_out.copy_(torch.maximum(amax_out, amax.view(amax_out.shape)))
+    return out
+
+
+def row_moments(x: Tensor, eps: float, center: bool, backend: str) -> tuple[Tensor | None, Tensor]:
+    """See `Backend.row_moments`."""
+    if not is_traced(x):
+        return ops.backend_for(backend, x).row_moments(x, eps, center)
+    moments = torch.ops.fp8train.row_moments(x, eps, center, backend)
+    return moments[0] if center else None, moments[-1]
+
+
+def norm_backward(
+    grad: Tensor, x: Tensor, mean: Tensor | None, rstd: Tensor, weight: Tensor | None, backend: str
+) -> tuple[Tensor, Tensor]:
+    """See `Backend.norm_backward`."""
+    if not is_traced(grad):
+        return ops.backend_for(backend, grad).norm_backward(grad, x, mean, rstd, weight)
+    return torch.ops.fp8train.norm_backward(grad, x, mean, rstd, weight, backend)
+
+
+def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    """See `Backend.swiglu_backward`."""
+    if not is_traced(grad):
+        return ops.backend_for(backend, grad).swiglu_backward(grad, gate, up)
+    return torch.ops.fp8train.swiglu_backward(grad, gate, up, backend)

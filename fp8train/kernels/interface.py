@@ -1,0 +1,138 @@
+"""What a backend implements, and the values that cross that boundary."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fp8train.formats import QuantizedTensor, Scheme
+from fp8train.formats.swizzle import swizzled_size
+
+
+class Delayed(NamedTuple):
+    """Frozen gains for one cast, one lane per tensor-wide gain.
+
+    Lane 0 serves the rowwise copy. The columnwise copy uses the last lane, which is a lane of its
+    own only when that copy is rotated and so has another amax.
+    """
+
+    gain: Tensor  # 0 means no history
+    pending: Tensor | None  # max-accumulates the finite amax
+    window: float  # recast unless amax * gain is in [largest / window, largest]; 0 turns that off
+
+
+class Producer(NamedTuple):
+    """An elementwise function that a cast applies to `x` as it reads it, in fp32.
+
+    "norm":    `(x - mean) * rstd * weight + bias`, from `(mean, rstd, weight, bias)`, where all
+               but `rstd` may be None
+    "swiglu":  `silu(x) * up`, from `(up,)`
+    """
+
+    kind: str
+    tensors: tuple[Tensor | None, ...]
+
+
+class Cast(NamedTuple):
+    rowwise: QuantizedTensor | None
+    columnwise: QuantizedTensor | None  # the quantized transpose
+    column_sum: Tensor | None  # fp32; of an output gradient, this is the bias gradient
+
+
+class Epilogue(NamedTuple):
+    """What follows a GEMM's scaled product, in this order."""
+
+    bias: Tensor | None = None
+    amax_out: Tensor | None = None
+    scale_result: Tensor | None = None
+    out_dtype: torch.dtype = torch.bfloat16
+
+
+@dataclass(eq=False)
+class Slot:
+    """The delayed-scaling state of one operand. Every tensor is fp32, with one row per lane."""
+
+    gain: Tensor
+    pending: Tensor  # the amax since the last update; 0 if nothing was seen
+    history: Tensor  # [lanes, length], newest first
+    target: float  # what the gain maps the chosen amax to
+    rule: str | Callable[[Tensor], Tensor]  # picks that amax from one lane's history
+
+
+class Backend(Protocol):
+    """Arguments are validated, not empty and on one device by the time they get here."""
+
+    def cast(
+        self,
+        x: Tensor,
+        rowwise: Scheme | None,
+        columnwise: Scheme | None,
+        delayed: Delayed | None,
+        counter: Tensor | None,
+        column_sum: bool,
+        producer: Producer | None,
+    ) -> Cast:
+        """Quantize the matrix `x`, its transpose, or both. The schemes are of one kind.
+
+        Without `delayed`, tensor-wide gains come from `x` itself. `counter`, one int64, keys
+        stochastic rounding. Only the "tensor" kind takes a `producer`.
+        """
+
+    def matmul(
+        self, a: QuantizedTensor, b: QuantizedTensor, fast_accum: bool, epilogue: Epilogue
+    ) -> Tensor:
+        """`a @ b.T`, contiguous. With tensor or row scales, `data` may have any strides."""
+
+    def swizzle(self, scales: Sequence[Tensor]) -> list[Tensor]: ...
+
+    def unswizzle(
+        self, flats: Sequence[Tensor], shapes: Sequence[tuple[int, int]]
+    ) -> list[Tensor]: ...
+
+    def update(self, slots: Sequence[Slot]) -> None:
+        """Move each lane's pending amax, if any, into its history and derive its next gain."""
+
+    def row_moments(self, x: Tensor, eps: float, center: bool) -> tuple[Tensor | None, Tensor]:
+        """A norm's fp32 `(mean, rstd)` per row; without `center`, RMSNorm's `(None, rstd)`."""
+
+    def norm_backward(
+        self, grad: Tensor, x: Tensor, mean: Tensor | None, rstd: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """A norm's gradient for `x`, and those for its weight and bias as fp32 `[2, cols]`."""
+
+    def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of `silu(gate) * up` for `gate` and `up`."""
+
+
+def allocate(scheme: Scheme, rows: int, cols: int, like: Tensor) -> QuantizedTensor:
+    """An uninitialised `[rows, cols]` matrix, with the strides that every backend produces."""
+    cols = scheme.logical_cols(cols)
+    data = like.new_empty((rows, scheme.padded_row_bytes(cols)), dtype=scheme.dtype)
+    shape = scheme.scale_shape(rows, cols)
+    if scheme.swizzled:
+        scales = like.new_empty((swizzled_size(*shape),), dtype=scheme.scale_dtype)
+    elif scheme.kind == "block":
+        # Column-major, so that the scales of one step along K are adjacent.
+        scales = like.new_empty_strided(shape, (1, shape[0]), dtype=torch.float32)
+    else:
+        scales = like.new_empty(shape, dtype=torch.float32)
+    gain = like.new_empty((1,), dtype=torch.float32) if scheme.kind == "nvfp4" else None
+    return QuantizedTensor(data, scales, scheme, (rows, cols), gain)
+
+
+def allocate_cast(
+    x: Tensor, rowwise: Scheme | None, columnwise: Scheme | None, column_sum: bool
+) -> Cast:
+    """The uninitialised result of casting `x`. Per-tensor copies share one scale."""
+    rows, cols = x.shape
+    first = None if rowwise is None else allocate(rowwise, rows, cols, x)
+    if columnwise is None:
+        second = None
+    elif first is not None and columnwise.kind == "tensor":
+        data = x.new_empty((cols, columnwise.padded_row_bytes(rows)), dtype=columnwise.dtype)
+        second = QuantizedTensor(data, first.scales, columnwise, (cols, rows))
+    else:
+        second = allocate(columnwise, cols, rows, x)
+    return Cast(first, second, x.new_empty((cols,), dtype=torch.float32) if column_sum else None)

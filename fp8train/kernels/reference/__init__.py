@@ -1,0 +1,21 @@
+"""The reference backend: plain torch on any device. It defines every cast bit for bit."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fp8train.formats import swizzle as _swizzle
+from fp8train.kernels.reference.casts import cast as cast
+from fp8train.kernels.reference.gemm import matmul as matmul
+from fp8train.kernels.reference.history import update as update
+from fp8train.kernels.reference.producers import norm_backward as norm_backward
+from fp8train.kernels.reference.producers import row_moments as row_moments
+from fp8train.kernels.reference.producers import swiglu_backward as swiglu_backward
+
+
+def swizzle(scales: Sequence[Tensor]) -> list[Tensor]:
+    return [_swizzle.swizzle(tensor) for tensor in scales]
+
+
+def unswizzle(flats: Sequence[Tensor], shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    return [_swizzle.unswizzle(flat, *shape) for flat, shape in zip(flats, shapes, strict=True)]

@@ -1,0 +1,52 @@
+"""Rounding fp32 to the narrow types, and the gains that bring values into their range."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fp8train.formats.elements import MAX_GAIN
+
+
+def finite_amax(x: Tensor) -> Tensor:
+    """The largest finite magnitude, with shape `[1]`; 0 if there is none."""
+    if x.numel() == 0:
+        return x.new_zeros(1)
+    return x.abs().nan_to_num_(0.0, 0.0).amax().view(1)
+
+
+def divide(numerator: float | Tensor, denominator: float | Tensor, like: Tensor) -> Tensor:
+    """One correctly rounded division. With a Python number, torch multiplies by a reciprocal."""
+    top, bottom = (
+        value if isinstance(value, Tensor) else torch.full_like(like, value)
+        for value in (numerator, denominator)
+    )
+    return top / bottom
+
+
+def gain_for(amax: Tensor, target: float | Tensor, power_of_two: bool = False) -> Tensor:
+    """The gain that maps `amax` to `target`: 1 for an amax of 0, NaN for a non-finite one."""
+    gain = divide(target, amax, amax).clamp_(max=MAX_GAIN)
+    if power_of_two:
+        gain = (gain.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return gain.masked_fill_(amax == 0, 1.0).masked_fill_(~amax.isfinite(), math.nan)
+
+
+def to_fp8(x: Tensor, gain: Tensor | float, dtype: torch.dtype) -> Tensor:
+    """Round `x * gain` to nearest even. Finite `x` saturates; inf and NaN become the byte 0x7F."""
+    largest = torch.finfo(dtype).max
+    scaled = (x * gain).clamp_(-largest, largest)
+    # Adding 0 * x turns inf into NaN and nothing else; the second step clears NaN's sign.
+    return scaled.addcmul_(x, x.new_zeros(())).nan_to_num_(math.nan).to(dtype)
+
+
+def to_e2m1(x: Tensor, uniform: Tensor | None) -> Tensor:
+    """Pack finite `x` two codes to a byte, rounding to nearest even or by `uniform` in [0, 1)."""
+    magnitude = x.abs().clamp_(max=6.0)
+    # The codes 0 to 7 step by 0.5 below 2, by 1 below 4 and by 2 from there.
+    binade = (magnitude.view(torch.int32) >> 23).sub_(127).clamp_(min=0)
+    steps = magnitude.mul_((128 - binade).bitwise_left_shift_(23).view(torch.float32))
+    steps = steps.round_() if uniform is None else steps.add_(uniform).floor_()
+    codes = steps.to(torch.int32).add_(binade, alpha=2).to(torch.uint8)
+    codes.add_(x.signbit(), alpha=8)
+    return codes[:, 0::2] | codes[:, 1::2] << 4
