@@ -1,0 +1,126 @@
+"""The three GEMMs of a linear layer. One autograd function serves every recipe."""
+
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8train.kernels import dispatch
+from fp8train.kernels.interface import Cast, Epilogue
+from fp8train.modules.caster import Caster
+from fp8train.modules.operands import Matrix, Operand
+
+
+class Gemm(NamedTuple):
+    """How one of the three products runs."""
+
+    quantized: bool
+    fast_accum: bool
+    backend: str
+
+    def run(
+        self, a: Matrix, b: Matrix, bias: Tensor | None, dtype: torch.dtype, out_dtype: torch.dtype
+    ) -> Tensor:
+        """`a @ b.T + bias`. `dtype` is what a high-precision product computes in."""
+        if isinstance(a, Tensor):
+            assert isinstance(b, Tensor)
+            a, b = a.to(dtype), b.to(dtype).t()
+            return (a @ b if bias is None else torch.addmm(bias.to(dtype), a, b)).to(out_dtype)
+        assert not isinstance(b, Tensor)
+        epilogue = Epilogue(bias, None, None, out_dtype)
+        return dispatch.matmul(a, b, self.backend, self.fast_accum, epilogue)
+
+
+class Gemms(NamedTuple):
+    forward: Gemm
+    grad_input: Gemm
+    grad_weight: Gemm
+
+
+class Call(NamedTuple):
+    """What one call fixes for its own backward."""
+
+    gemms: Gemms
+    grad_caster: Caster
+    training: bool
+    dtype: torch.dtype
+
+
+class LinearFunction(torch.autograd.Function):
+    """`x @ weight.T + bias`. The values come from the operands; `x` and `weight` get gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        qx: Operand,
+        qw: Operand,
+        call: Call,
+    ) -> Tensor:
+        ctx.save_for_backward(*qx.saved, *qw.saved)
+        ctx.restorers, ctx.split = (qx.restorer, qw.restorer), len(qx.saved)
+        ctx.call, ctx.dtypes = call, (x.dtype, weight.dtype, None if bias is None else bias.dtype)
+        return call.gemms.forward.run(qx.matrix, qw.matrix, bias, call.dtype, call.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        call, saved, (x_dtype, w_dtype, b_dtype) = ctx.call, ctx.saved_tensors, ctx.dtypes
+        (x_restorer, w_restorer), gemms = ctx.restorers, call.gemms
+        need_x, need_w = w_restorer is not None, x_restorer is not None
+        need_b = ctx.needs_input_grad[2]
+        qg = _cast_gradient(grad, call, need_x, need_w, need_b)
+
+        grad_x = grad_w = grad_b = None
+        if need_x:
+            g = grad if qg.rowwise is None else qg.rowwise
+            w_t = w_restorer.restore(saved[ctx.split :])
+            grad_x = gemms.grad_input.run(g, w_t, None, call.dtype, x_dtype)
+        if need_w:
+            g_t = grad.t() if qg.columnwise is None else qg.columnwise
+            x_t = x_restorer.restore(saved[: ctx.split])
+            grad_w = gemms.grad_weight.run(g_t, x_t, None, call.dtype, w_dtype)
+        if qg.column_sum is not None:
+            grad_b = qg.column_sum.to(b_dtype)
+        return grad_x, grad_w, grad_b, None, None, None
+
+
+def _cast_gradient(grad: Tensor, call: Call, need_x: bool, need_w: bool, need_b: bool) -> Cast:
+    if need_w and not call.training and call.grad_caster.slot is not None:
+        _warn_of_eval_mode()
+    rowwise = need_x and call.gemms.grad_input.quantized
+    columnwise = need_w and call.gemms.grad_weight.quantized
+    if rowwise or columnwise:
+        return call.grad_caster.cast(grad, rowwise, columnwise, call.training, column_sum=need_b)
+    return Cast(None, None, grad.contiguous().sum(0, dtype=torch.float32) if need_b else None)
+
+
+def _warn_of_eval_mode() -> None:
+    """Runs as Python, once, even when the backward pass is being traced."""
+    _warn_once()
+
+
+# What `torch.compiler.assume_constant_result` sets, without importing the compiler.
+_warn_of_eval_mode._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        "A layer with delayed scaling got a weight gradient in eval mode, where it scales from "
+        "each tensor and keeps no history. Call model.train() before training; from_pretrained "
+        "leaves a model in eval mode.",
+        stacklevel=2,
+    )
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError(
+            "FP8 layers have no second derivative, so create_graph=True cannot pass through "
+            "them; exclude these layers from conversion"
+        )

@@ -1,0 +1,127 @@
+"""Modules whose norm or activation emits FP8 straight into a linear layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8train.modules.groups import share_input
+from fp8train.modules.linear import Fp8Linear
+from fp8train.modules.producers import norm_into, swiglu_into
+from fp8train.recipes import RecipeLike
+
+_NORMS = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether anything else expects to see this module called: sharding, offloading, a probe."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def why_unfused(consumer: nn.Module) -> str | None:
+    """Why `consumer` must be given its input in high precision, or None if it need not be.
+
+    Fused modules ask on every call, since adapters and sharding may be applied after `convert`.
+    """
+    if type(consumer) is not Fp8Linear:
+        return "its linear layer is not a plain Fp8Linear"
+    if consumer._casters["input"].rowwise.kind != "tensor":
+        return "only per-tensor recipes fuse"
+    if not (consumer._gemms.forward.quantized and consumer._gemms.grad_weight.quantized):
+        return "a high-precision GEMM needs the intermediate"
+    if is_hooked(consumer):
+        return "its linear layer has hooks"
+    return None
+
+
+class NormLinearForward(nn.Module):
+    """The forward of a module whose two children are a norm and a linear layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        children: list[Any] = list(self._modules.values())
+        if len(children) == 2 and is_norm(children[0]):
+            norm, linear = children
+            if why_unfused(linear) is None and not is_hooked(norm):
+                return norm_into(linear, norm, input)
+        for child in children:
+            input = child(input)
+        return input
+
+
+def is_norm(module: Any) -> bool:
+    return type(module) in (nn.RMSNorm, nn.LayerNorm) and len(module.normalized_shape) == 1
+
+
+class SwiGLUForward(nn.Module):
+    """The forward of a gated MLP, whose gate, up and down layers `_swiglu_names` names."""
+
+    _swiglu_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate_proj, up_proj, down_proj = (getattr(self, name) for name in self._swiglu_names)
+        gate, up = gate_proj(x), up_proj(x)
+        if why_unfused(down_proj) is None and gate.shape == up.shape:
+            return swiglu_into(down_proj, gate, up)
+        return down_proj(nn.functional.silu(gate) * up)
+
+
+class Fp8NormLinear(NormLinearForward):
+    """`self.linear(self.norm(x))`, where `norm` is "rms" (RMSNorm) or "layer" (LayerNorm).
+
+    Under a per-tensor recipe the normalized tensor is neither written nor saved.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        norm: str = "rms",
+        eps: float = 1e-5,
+        recipe: RecipeLike = "delayed",
+        backend: str = "auto",
+    ) -> None:
+        if norm not in _NORMS:
+            raise ValueError(f"unknown norm {norm!r}; choose from {', '.join(_NORMS)}")
+        super().__init__()
+        self.norm = _NORMS[norm](in_features, eps=eps, device=device, dtype=dtype)
+        self.linear = Fp8Linear(
+            in_features, out_features, bias, device, dtype, recipe=recipe, backend=backend
+        )
+
+
+class Fp8SwiGLU(SwiGLUForward):
+    """The gated MLP `down_proj(silu(gate_proj(x)) * up_proj(x))`, back to `in_features`.
+
+    `x` is cast once. Under a per-tensor recipe the product is neither written nor saved.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: RecipeLike = "delayed",
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+
+        def linear(inputs: int, outputs: int) -> Fp8Linear:
+            return Fp8Linear(inputs, outputs, bias, device, dtype, recipe=recipe, backend=backend)
+
+        self.gate_proj = linear(in_features, hidden_features)
+        self.up_proj = linear(in_features, hidden_features)
+        self.down_proj = linear(hidden_features, in_features)
+        share_input([self.gate_proj, self.up_proj])

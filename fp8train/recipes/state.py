@@ -1,0 +1,29 @@
+"""The state that a recipe keeps for one operand from step to step."""
+
+import torch
+
+from fp8train.kernels.interface import Slot
+from fp8train.recipes.base import Recipe
+
+
+def new_slot(recipe: Recipe, role: str, device: torch.device) -> Slot | None:
+    """A slot with no history, or None if the recipe keeps none."""
+    delay = recipe.delay
+    if delay is None:
+        return None
+    lanes = 2 if recipe.columnwise_scheme(role).hadamard else 1
+    gain, pending, history = (
+        torch.zeros(shape, dtype=torch.float32, device=device)
+        for shape in ((lanes,), (lanes,), (lanes, delay.history_length))
+    )
+    target = recipe.scheme(role).largest / 2**delay.margin
+    return Slot(gain, pending, history, target, delay.amax_rule)
+
+
+def new_counter(
+    recipe: Recipe, role: str, stream: int, device: torch.device
+) -> torch.Tensor | None:
+    """The key of stochastic rounding: the layer's stream above, the casts so far below."""
+    if not recipe.scheme(role).stochastic:
+        return None
+    return torch.tensor([(stream & 0x3FFFFFFF) << 32], dtype=torch.int64, device=device)
