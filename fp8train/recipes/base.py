@@ -21,7 +21,8 @@ class Recipe:
     `high_precision` names the GEMMs that stay unquantized, out of "forward", "grad_input" and
     "grad_weight". `recompute_weight` quantizes the weight again in backward, in place of saving a
     byte per parameter; None does so under FSDP only. `cache_weight` quantizes the weight once per
-    optimizer step, for gradient accumulation in eager mode.
+    optimizer step, for gradient accumulation in eager mode. `fp8_all_gather` lets FSDP2 gather
+    the weight already quantized, where its scheme allows.
     """
 
     name: ClassVar[str]
@@ -29,6 +30,7 @@ class Recipe:
     high_precision: Collection[str] = ()
     recompute_weight: bool | None = None
     cache_weight: bool = False
+    fp8_all_gather: bool = False
 
     def __post_init__(self) -> None:
         self._set_gemms("high_precision")
