@@ -1,0 +1,110 @@
+"""When an operand counts as degraded, and the change of recipe that answers it."""
+
+import dataclasses
+import glob
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from fp8train.recipes import Recipe
+
+Row = Mapping[str, Any]  # one quantized copy at one sample, as the health file has it
+
+# About 10 dB below what each element type gives on Gaussian data.
+SNR_LIMIT = {"e4m3": 21.0, "e5m2": 15.0, "e2m1": 8.0}
+# Four bits flush small values by design.
+FLUSHED_LIMIT = {"e4m3": 0.25, "e5m2": 0.25, "e2m1": 0.75}
+CLIPPED_LIMIT = 0.001
+RECAST_LIMIT = 0.5
+LEAST_CASTS = 20  # fewer say nothing about a rate, since a first step always recasts
+
+# For a recipe that loses too much, one with finer scales or wider elements on the same GPUs.
+_FINER = {"delayed": "blockwise", "current": "blockwise", "rowwise": "blockwise", "nvfp4": "mxfp8"}
+
+
+class Finding(NamedTuple):
+    """An operand's figure that is nearest to its limit, or furthest past it."""
+
+    severity: float  # 1 at the limit
+    metric: str
+    text: str
+
+    @property
+    def degraded(self) -> bool:
+        return self.severity > 1
+
+
+def examine(row: Row) -> Finding:
+    findings = [Finding(0.0, "", "was not measured")]
+    element, operand = row["element"], row["operand"]
+    if (snr := row.get("snr_db")) is not None:
+        text = f"has a signal-to-noise ratio of {snr:.1f} dB (limit {SNR_LIMIT[element]:g})"
+        findings.append(Finding(10 ** ((SNR_LIMIT[element] - snr) / 20), "snr_db", text))
+    for metric, limit, values in (
+        ("clipped", CLIPPED_LIMIT, "values clipped"),
+        ("flushed", FLUSHED_LIMIT[element], "non-zero values flushed to zero"),
+    ):
+        if share := row.get(metric):
+            text = f"has {share:.2%} of its {values} (limit {limit * 100:g}%)"
+            findings.append(Finding(share / limit, metric, text))
+    # Recasts cost time and no accuracy, so they come up only when nothing else is wrong.
+    rate = (row.get("recasts") or 0) / max(row["casts"], 1)
+    if max(findings).severity <= 1 and row["casts"] >= LEAST_CASTS and rate > RECAST_LIMIT:
+        text = f"was recast by the guard in {rate:.0%} of its casts, which costs time"
+        findings = [Finding(rate / RECAST_LIMIT, "recasts", text)]
+    worst = max(findings)
+    subject = operand if row["copy"] == "rowwise" else f"{operand} (columnwise copy)"
+    return worst._replace(text=f"{subject} {worst.text}")
+
+
+def describe(recipe: Recipe) -> dict[str, Any]:
+    """The recipe's name, and the fields that differ from its defaults."""
+    fields, values = dataclasses.fields(recipe), recipe.to_dict()
+    changed = [field.name for field in fields if getattr(recipe, field.name) != field.default]
+    return {key: values[key] for key in ("name", *changed)}
+
+
+def better_recipe(recipe: Mapping[str, Any], metric: str) -> str | dict[str, Any] | None:
+    """What to try for a layer whose `metric` is past its limit; None if only exclusion is left."""
+    name = recipe.get("name", "")
+    if metric == "recasts":
+        return {"name": name, "global_scaling": "current"} if name == "nvfp4" else "current"
+    if recipe.get("guard") is False and recipe.get("global_scaling") != "current":
+        return name
+    return _FINER.get(name)
+
+
+def exclude_line(layers: Iterable[str]) -> str:
+    return f"exclude={_literal([glob.escape(layer) for layer in layers])}"
+
+
+def overrides_line(recipes: Mapping[str, Any]) -> str:
+    return f"overrides={_literal({glob.escape(layer): value for layer, value in recipes.items()})}"
+
+
+def _literal(value: Any) -> str:
+    """Strings in lists and dicts, spelled so that Python and YAML both read them."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def remedy(layer: str, recipe: Mapping[str, Any], finding: Finding) -> str:
+    better = better_recipe(recipe, finding.metric)
+    if better is None:
+        return f"Keep it in high precision with {exclude_line([layer])}."
+    advice = f"Try {overrides_line({layer: better})}"
+    return f"{advice}." if finding.metric == "recasts" else f"{advice}, or {exclude_line([layer])}."
+
+
+def trace(sighting: Mapping[str, Any]) -> str:
+    """Where the first non-finite value was met, and where to look for its cause."""
+    layers = ", ".join(map(repr, sighting["layers"]))
+    cause = {
+        "input": "It arose in the data, or after the FP8 layer that ran before.",
+        "weight": "It came from the loaded weights or from the optimizer's last step.",
+        "grad": "It arose in the loss, or in backward on the way to this layer. Under a "
+        "GradScaler, an overflow now and then is expected.",
+    }.get(sighting["operand"], "")
+    return (
+        f"The first non-finite value was in the {sighting['operand']} of layer {layers}, "
+        f"at step {sighting['step']}. {cause}"
+    )

@@ -1,0 +1,258 @@
+"""Watching every cast of a model, step by step."""
+
+import math
+import numbers
+import operator
+import os
+import warnings
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fp8train.health import diagnosis, records
+from fp8train.health.journal import Journal, Track, to_host
+from fp8train.health.measure import statistics
+from fp8train.health.probe import Probe, new_token
+from fp8train.modules.caster import Caster
+from fp8train.modules.linear import fp8_layers
+from fp8train.recipes.base import ROLES
+
+_LAYERS_PER_WARNING = 5
+
+
+class HealthWarning(UserWarning):
+    """A layer has degraded, or a non-finite value has appeared."""
+
+
+def monitor(
+    model: nn.Module, *, every: int = 50, out: str | os.PathLike[str] | None = None
+) -> "Monitor":
+    """Watch a converted model. Call the result's `step()` after each optimizer step.
+
+    Each `every`-th step is measured in full. With `out`, a run directory, the samples are appended
+    to its `fp8_health.jsonl`, which `fp8train report` reads. No collective is ever called: each
+    rank watches its own tensors, and writes a file of its own.
+    """
+    return Monitor(model, every=every, out=out)
+
+
+class Monitor:
+    """What `monitor` returns. As a context manager, it closes on exit.
+
+    `operands` holds the last sample, one dict per layer, operand and copy. `first_nonfinite` is
+    None, or the `step`, `layers` and `operand` of the first inf or NaN that a cast met.
+    """
+
+    def __init__(
+        self, model: nn.Module, *, every: int = 50, out: str | os.PathLike[str] | None = None
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+        if type(every) is not int or every < 1:
+            raise ValueError(f"every must be an integer of 1 or more, got {every!r}")
+        layers = fp8_layers(model)
+        if not layers:
+            raise ValueError("the model has no Fp8Linear; call convert(model) first")
+        users: dict[Caster, tuple[str, list[str]]] = {}
+        for name, layer in layers.items():
+            for role, caster in layer._casters.items():
+                if caster.observer is not None:
+                    raise ValueError(
+                        f"layer {name!r} is already monitored; close that monitor first"
+                    )
+                users.setdefault(caster, (role, []))[1].append(name)
+
+        self.operands: list[dict[str, Any]] = []
+        self.first_nonfinite: dict[str, Any] | None = None
+        self._every, self._calls, self._step = every, 0, 0
+        self._losses: list[tuple[int, Tensor]] = []
+        self._warned: set[str] = set()
+        self._layers = layers
+        self._recipes = {name: diagnosis.describe(layer.recipe) for name, layer in layers.items()}
+        self._path = None if out is None else self._start_file(out)
+        self._journal = Journal()
+        self._journal.sampling = every == 1
+
+        # Forward and backward must not write one tensor, and a weight may be cast in either.
+        chains = {"input": new_token(), "grad": new_token()}
+        tracks: list[Track] = []
+        for caster, (role, names) in users.items():
+            chain = chains[role] if role in chains else new_token()
+            caster.observer = probe = Probe(caster, names, role, self._journal, chain)
+            tracks += probe.tracks
+        self._tracks = list(dict.fromkeys(tracks))
+        self._detach = weakref.finalize(self, _detach, list(layers.values()), self._journal)
+
+    def _start_file(self, out: str | os.PathLike[str]) -> Path:
+        if not isinstance(out, str | os.PathLike):
+            raise TypeError(f"out must be the path of a run directory, got {out!r}")
+        if "://" in os.fspath(out):
+            raise ValueError(f"out must be a local directory, got {out!r}")
+        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        path = Path(out).absolute() / records.file_name(rank)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        start = {"type": "start", "version": records.VERSION, "rank": rank, "every": self._every}
+        records.append(path, {**start, "recipes": self._recipes})
+        return path
+
+    @torch._disable_dynamo
+    def step(
+        self, step: int | None = None, loss: Tensor | float | None = None
+    ) -> dict[str, float] | None:
+        """End a step. Returns the summary if it was sampled; otherwise None, without a sync.
+
+        `step` labels it in the file, and by default counts on from 1. `loss` is for the report.
+        """
+        if not self._detach.alive:
+            raise RuntimeError("this monitor is closed; make a new one with monitor(model)")
+        try:
+            label = self._step + 1 if step is None else operator.index(step)
+        except TypeError:
+            raise TypeError(
+                f"step must be an integer, got {step!r}; a loss goes in loss="
+            ) from None
+        if loss is not None:
+            value = _as_vector(loss)
+            if self._path is not None:
+                self._losses.append((label, value))
+        journal, self._step = self._journal, label
+        self._calls += 1
+        journal.end_step(label)
+        sampled, journal.sampling = journal.sampling, (self._calls + 1) % self._every == 0
+        return self._sample() if sampled else None
+
+    def close(self) -> None:
+        """Stop watching, and report what has happened since the last sample."""
+        if self._detach.alive:
+            self._detach()
+            self._journal.end_step(self._step + 1)  # the casts of a step that was cut short
+            self._sample(closing=True)
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _sample(self, closing: bool = False) -> dict[str, float]:
+        seen = self._journal.read()
+        sighting = None
+        if seen is not None:
+            where = {"layers": seen.track.layers, "operand": seen.track.operand}
+            sighting = {"step": seen.step, "order": seen.order, **where}
+        figures = [(track, _figures(track)) for track in self._tracks if track.casts]
+        for track in self._tracks:
+            track.clear()
+        rows = [{"layer": name, **row} for track, row in figures for name in track.layers]
+        values = to_host([loss for _, loss in self._losses])
+        losses = [(at, float(value)) for (at, _), value in zip(self._losses, values, strict=True)]
+        self._losses = []
+
+        record = {"type": "end" if closing else "sample", "step": self._step, "losses": losses}
+        record["first_nonfinite"] = sighting
+        messages = self._write(record if closing else {**record, "operands": rows})
+        if sighting is not None and self.first_nonfinite is None:
+            self.first_nonfinite = {key: sighting[key] for key in ("step", "layers", "operand")}
+            messages.append(diagnosis.trace(sighting))
+        summary = {}
+        if not closing:
+            self.operands = rows
+            degraded = _degraded(rows)
+            messages += self._news_of(degraded) + self._news_of_conversion()
+            summary = _summary([row for _, row in figures], len(degraded))
+        for message in messages:
+            warnings.warn(message, HealthWarning, stacklevel=3 if closing else 5)
+        return summary
+
+    def _write(self, record: dict[str, Any]) -> list[str]:
+        """A full disk must not end a training run."""
+        if self._path is not None:
+            try:
+                records.append(self._path, record)
+            except OSError as error:
+                return [f"A sample could not be written to {self._path}: {error.strerror}."]
+        return []
+
+    def _news_of(self, degraded: dict[str, diagnosis.Finding]) -> list[str]:
+        new = [name for name in degraded if name not in self._warned]
+        self._warned.update(new)
+        lines = [
+            f"FP8 layer {name!r} at step {self._step}: its {degraded[name].text}. "
+            + diagnosis.remedy(name, self._recipes[name], degraded[name])
+            for name in new[:_LAYERS_PER_WARNING]
+        ]
+        if rest := new[_LAYERS_PER_WARNING:]:
+            lines.append(f"Also degraded: {', '.join(map(repr, rest))}.")
+        return ["\n".join(lines)] if lines else []
+
+    def _news_of_conversion(self) -> list[str]:
+        """Converting again gives a layer new casters, which nobody watches."""
+        lost = [
+            name
+            for name, layer in self._layers.items()
+            if any(caster.observer is None for caster in getattr(layer, "_casters", {}).values())
+        ]
+        for name in lost:
+            del self._layers[name]
+        advice = "were converted again and are no longer watched; call monitor after convert"
+        return [f"Layers {', '.join(map(repr, lost))} {advice}."] if lost else []
+
+
+def _detach(layers: list[nn.Module], journal: Journal) -> None:
+    for layer in layers:
+        for caster in getattr(layer, "_casters", {}).values():
+            if isinstance(caster.observer, Probe) and caster.observer.journal is journal:
+                caster.observer = None
+
+
+def _as_vector(loss: Tensor | float) -> Tensor:
+    if isinstance(loss, numbers.Real):
+        return torch.tensor([float(loss)], dtype=torch.float32, device="cpu")
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"loss must be a number or a tensor with one element, got {got}")
+    local: Any = loss.detach()
+    local = local.to_local() if hasattr(local, "to_local") else local
+    return local.to(torch.float32, copy=True).view(1)
+
+
+def _figures(track: Track) -> dict[str, Any]:
+    element = track.scheme.element
+    return {
+        "operand": track.operand,
+        "copy": track.copy,
+        "element": element,
+        **statistics(track.sums, element),
+        "casts": track.casts,
+        "recasts": track.recasts,
+        "nonfinite": track.nonfinite,
+    }
+
+
+def _degraded(rows: list[dict[str, Any]]) -> dict[str, diagnosis.Finding]:
+    """Each degraded layer's worst finding, the worst layer first."""
+    worst: dict[str, diagnosis.Finding] = {}
+    for finding, name in sorted(((diagnosis.examine(r), r["layer"]) for r in rows), reverse=True):
+        if finding.degraded:
+            worst.setdefault(name, finding)
+    return worst
+
+
+def _summary(rows: list[dict[str, Any]], degraded: int) -> dict[str, float]:
+    """The worst of each figure over all layers. The keys are the same at every sample."""
+    summary = {}
+    for role in ROLES:
+        for metric, worst in (("amax", max), ("clipped", max), ("flushed", max), ("snr_db", min)):
+            values = [r[metric] for r in rows if r["operand"] == role and r[metric] is not None]
+            summary[f"fp8/{role}/{metric}"] = worst(values, default=math.nan)
+    casts, recasts, nonfinite = (
+        sum(row[key] for row in rows) for key in ("casts", "recasts", "nonfinite")
+    )
+    summary["fp8/recast_rate"] = recasts / max(casts, 1)
+    summary["fp8/nonfinite_casts"] = float(nonfinite)
+    summary["fp8/degraded_layers"] = float(degraded)
+    return summary
