@@ -1,0 +1,219 @@
+"""A live model as `Contents`. A sharded one is gathered to rank 0, a tensor at a time."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from fp8train.checkpoint import native
+from fp8train.checkpoint.container import why_unstorable
+from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Layer, Plain, Record
+from fp8train.checkpoint.files import Location, PathLike
+from fp8train.formats import Scheme
+from fp8train.kernels.reference.rounding import gain_for
+from fp8train.modules import quantize
+from fp8train.modules.frozen import BUFFERS, FrozenLinear
+from fp8train.modules.linear import Fp8Linear, plain_name
+from fp8train.modules.selection import features
+from fp8train.recipes import Recipe
+
+Result = TypeVar("Result")
+
+
+def save(model: nn.Module, path: PathLike, *, shard_size: int = SHARD_SIZE) -> None:
+    """Write the model with its FP8 layers' weights quantized, as they are in eval mode.
+
+    The file is replaced in one step, or not at all. Beyond `shard_size` bytes it becomes shards
+    and `<path>.index.json`. If the model holds DTensors, every rank must call this.
+    """
+    file = Location.of(path)
+    with_contents(model, lambda contents: native.write(contents, file, shard_size))
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model beneath Fabric's and DDP's wrappers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    model = model._modules.get("_original_module") or model
+    model = model._modules.get("_orig_mod") or model
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def weight_key(name: str) -> str:
+    return f"{name}.weight" if name else "weight"
+
+
+def modules_by_weight(model: nn.Module) -> dict[str, nn.Module]:
+    """Each module under every name that it has, by the key that its weight would have."""
+    named = model.named_modules(remove_duplicate=False)
+    return {weight_key(plain_name(name)): module for name, module in named}
+
+
+def identities(model: nn.Module) -> dict[str, int]:
+    """Tied keys have equal values here."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    buffers = model.named_buffers(remove_duplicate=False)
+    return {plain_name(key): id(tensor) for key, tensor in (*parameters, *buffers)}
+
+
+def stand_ins(key: str, module: nn.Module) -> list[str]:
+    """The state-dict keys that hold a frozen or parametrized module's weight in place of `key`."""
+    stem = key.removesuffix("weight")
+    if isinstance(module, FrozenLinear):
+        return [stem + name for name in BUFFERS]
+    if parametrize.is_parametrized(module, "weight"):
+        inner = module.get_submodule("parametrizations.weight").state_dict()
+        return [f"{stem}parametrizations.weight.{name}" for name in inner]
+    return []
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def static_input(recipe: Recipe, history: Tensor | None) -> float | None:
+    """The static input scale, or NVFP4's gain, that covers the whole history with its margin."""
+    delay, scheme = recipe.delay, recipe.scheme("input")
+    if delay is None or history is None or not (amax := history[0].max().cpu().view(1)) > 0:
+        return None
+    gain = gain_for(amax, scheme.largest / 2**delay.margin)
+    return float(gain if scheme.kind == "nvfp4" else gain.reciprocal())
+
+
+def quantizing(
+    master: Callable[[], Tensor],
+    shape: tuple[int, int],
+    recipe: Recipe,
+    backend: str,
+    **notes: Any,
+) -> Layer:
+    """A layer that quantizes `master()` when it is read."""
+    scheme = recipe.scheme("weight")
+    stored = Scheme(scheme.kind, scheme.element, scheme.block_rows)
+    record = Record(stored, shape, recipe.to_dict(), **notes)
+    return Layer(record, lambda: quantize(master(), recipe, backend=backend), master)
+
+
+@torch.no_grad()
+def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result:
+    """Run `job`. For a sharded model rank 0 runs it, and all ranks share its result or failure.
+
+    The other ranks gather what rank 0 calls for, so an error there cannot leave them waiting.
+    """
+    model = unwrap(model)
+    state = {plain_name(key): value for key, value in model.state_dict().items()}
+    modules = modules_by_weight(model)
+
+    def fetch(key: str) -> Tensor:
+        value = state[key] if key in state else _parametrized_weight(modules[key])
+        return value.full_tensor() if is_dtensor(value) else value
+
+    if not any(map(is_dtensor, state.values())):
+        return job(_describe(state, modules, identities(model), fetch))
+    if dist.get_rank() != 0:
+        while (message := _broadcast(None))[0] == "gather":
+            fetch(message[1])
+        if message[0] == "failed":
+            raise RuntimeError(f"rank 0 could not write the checkpoint: {message[1]}")
+        return message[1]
+
+    def gather(key: str) -> Tensor:
+        if key not in state or is_dtensor(state[key]):
+            _broadcast(("gather", key))
+        return fetch(key)
+
+    try:
+        result = job(_describe(state, modules, identities(model), gather))
+    except Exception as error:
+        _broadcast(("failed", str(error)))
+        raise
+    _broadcast(("done", result))
+    return result
+
+
+def _broadcast(message: Any) -> Any:
+    box = [message]
+    dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+def _parametrized_weight(module: Any) -> Tensor:
+    """In training mode, reading a spectral norm's weight would advance its power iteration."""
+    modes = {part: part.training for part in module.parametrizations.weight.modules()}
+    try:
+        for part in modes:
+            part.training = False
+        return module.weight
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def _describe(
+    state: Mapping[str, Any],
+    modules: Mapping[str, nn.Module],
+    identity: Mapping[str, int],
+    fetch: Callable[[str], Tensor],
+) -> Contents:
+    contents, rest = Contents("the model", "model", {}), {}
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            warnings.warn(f"{key!r} is not a tensor, so the file leaves it out", stacklevel=2)
+        elif reason := why_unstorable(value):
+            raise ValueError(f"the model's {key!r} {reason}")
+        else:
+            rest[key] = value
+    first: dict[int, str] = {}
+    for key, module in modules.items():
+        if (layer := _layer(key, module, state, fetch)) is not None:
+            for name in (key, *stand_ins(key, module)):
+                rest.pop(name, None)
+            if first.setdefault(id(module), key) == key:
+                contents.entries[key] = layer
+            else:
+                contents.tied[key] = first[id(module)]
+    for key, value in rest.items():
+        if key in identity and first.setdefault(identity[key], key) != key:
+            contents.tied[key] = first[identity[key]]
+        else:
+            read = functools.partial(fetch, key)
+            contents.entries[key] = Plain(value.dtype, tuple(value.shape), read)
+    for key, layer in contents.layers.items():
+        if key in identity and identity[key] in first:
+            contents.entries[key] = layer.noting(tied_to=first[identity[key]])
+    return contents
+
+
+def _layer(
+    key: str, module: nn.Module, state: Mapping[str, Any], fetch: Callable[[str], Tensor]
+) -> Layer | None:
+    if isinstance(module, FrozenLinear):
+        return Layer(module._record, module.quantized_weight)
+    if not isinstance(module, Fp8Linear) or "forward" in module.recipe.high_precision:
+        return None
+    if key not in state and not parametrize.is_parametrized(module, "weight"):
+        warnings.warn(
+            f"{key!r} is not in the state dict, so the file holds that layer unquantized",
+            stacklevel=2,
+        )
+        return None
+    transposed, slot = hasattr(module, "nf"), module._casters["input"].slot
+    shape = (
+        tuple(state[key].shape) if key in state else features(module)[:: 1 if transposed else -1]
+    )
+    return quantizing(
+        lambda: fetch(key).t() if transposed else fetch(key),
+        (shape[1], shape[0]) if transposed else (shape[0], shape[1]),
+        module.recipe,
+        # State may rest on the CPU, where only the reference runs; all backends cast alike.
+        "reference" if module._device().type == "cpu" else module.backend,
+        transposed=transposed,
+        static_input=static_input(module.recipe, None if slot is None else slot.history),
+    )

@@ -1,0 +1,189 @@
+"""What a checkpoint holds, whatever its format. Nothing is read or quantized until asked for.
+
+Every source, a live model included, becomes `Contents`, and every writer takes `Contents`.
+"""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8train.checkpoint.files import Location
+from fp8train.formats import CompactTensor, QuantizedTensor, Scheme
+from fp8train.formats.tensor import block_scaled_values
+from fp8train.kernels import layout
+
+SHARD_SIZE = 2_000_000_000
+# How much goes through a device at once.
+BATCH_SIZE = SHARD_SIZE // 8
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that a file says of a quantized weight, short of its data and scales."""
+
+    scheme: Scheme
+    shape: tuple[int, int]  # [out_features, in_features]
+    recipe: Mapping[str, Any]
+    transposed: bool = False  # the module keeps its weight as [in_features, out_features]
+    static_input: float | None = None  # `input_scale`, or NVFP4's `input_global_scale`
+    # The exact multiplying factors of an imported NVFP4 layer, by the name of their reciprocal.
+    reciprocals: Mapping[str, float] = field(default_factory=dict)
+    tied_to: str | None = None  # an unquantized tensor that is this weight's master
+
+
+@dataclass(frozen=True)
+class Plain:
+    """A tensor that is kept as it is."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A quantized weight. `master`, where the source has it, reads the unquantized matrix."""
+
+    record: Record
+    read: Callable[[], CompactTensor | QuantizedTensor]
+    master: Callable[[], Tensor] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's shape in a state dict."""
+        return self.record.shape[:: -1 if self.record.transposed else 1]
+
+    @property
+    def nbytes(self) -> int:
+        scheme, (rows, cols) = self.record.scheme, self.record.shape
+        scales = math.prod(scheme.scale_shape(rows, cols)) * scheme.scale_dtype.itemsize
+        return rows * scheme.row_bytes(cols) + scales
+
+    def dequantize(self) -> Tensor:
+        """The matrix in fp32."""
+        (matrix,) = compact([self.read()])
+        if (factor := self.record.reciprocals.get("weight_global_scale")) is not None:
+            return block_scaled_values(matrix, matrix.scales) * factor
+        return matrix.dequantize()
+
+    def unquantized(self, dtype: torch.dtype, *, master: bool = False) -> Plain:
+        """The weight as a state dict holds it; with `master`, unrounded if the source allows."""
+
+        def read() -> Tensor:
+            matrix = self.master() if master and self.master else self.dequantize()
+            return (matrix.t() if self.record.transposed else matrix).to(dtype).contiguous()
+
+        return Plain(dtype, self.shape, read)
+
+    def noting(self, **changes: Any) -> "Layer":
+        return dataclasses.replace(self, record=dataclasses.replace(self.record, **changes))
+
+
+Entry = Plain | Layer
+
+
+@dataclass
+class Contents:
+    origin: str  # what errors call the source
+    format: str
+    entries: dict[str, Entry]  # by state-dict key
+    tied: dict[str, str] = field(default_factory=dict)  # further keys of those entries
+    files: list[Location] = field(default_factory=list)
+    config: dict[str, Any] | None = None  # a Hugging Face folder's config.json
+    verify: Callable[[], int] = lambda: 0  # checks all checksums, and counts them
+
+    @property
+    def layers(self) -> dict[str, Layer]:
+        return {key: entry for key, entry in self.entries.items() if isinstance(entry, Layer)}
+
+    def owner(self, key: str) -> str:
+        """The key of the entry with the most exact values for `key`."""
+        key = self.tied.get(key, key)
+        entry = self.entries[key]
+        master = entry.record.tied_to if isinstance(entry, Layer) else None
+        return master if master is not None and master in self.entries else key
+
+    def all_keys(self) -> list[str]:
+        return [*self.entries, *self.tied]
+
+    def beneath(self, prefix: str) -> "Contents":
+        """The part whose keys start with `prefix`, without the prefix."""
+        entries: dict[str, Entry] = {}
+        tied: dict[str, str] = {}
+        first: dict[str, str] = {}
+        for key in self.all_keys():
+            if key.startswith(prefix):
+                source, short = self.tied.get(key, key), key.removeprefix(prefix)
+                if first.setdefault(source, short) == short:
+                    entries[short] = self.entries[source]
+                else:
+                    tied[short] = first[source]
+        for key, entry in entries.items():
+            if isinstance(entry, Layer) and entry.record.tied_to is not None:
+                entries[key] = entry.noting(tied_to=first.get(entry.record.tied_to))
+        return dataclasses.replace(self, entries=entries, tied=tied)
+
+    def prefix_for(self, wanted: Sequence[str]) -> str:
+        """The prefix, such as a LightningModule's "model.", under which most of `wanted` lie."""
+        keys, counts = set(wanted), defaultdict[str, int](int)
+        for key in self.all_keys():
+            for start in (0, *(i + 1 for i, char in enumerate(key) if char == ".")):
+                counts[key[:start]] += key[start:] in keys
+        most = max(counts.values(), default=0)
+        best = [prefix for prefix, count in counts.items() if count == most]
+        if most == 0 or "" in best:
+            return ""
+        if len(best) > 1:
+            raise ValueError(
+                f"{self.origin} holds more than one model that fits, under {best[0]!r} and "
+                f"{best[1]!r}; load it into the module that saved it"
+            )
+        return best[0]
+
+
+def batches(entries: Mapping[str, Entry], limit: int) -> Iterator[dict[str, Entry]]:
+    """Runs of entries, in order, of at most `limit` bytes. A larger entry stands alone."""
+    batch: dict[str, Entry] = {}
+    size = 0
+    for key, entry in entries.items():
+        if batch and size + entry.nbytes > limit:
+            yield batch
+            batch, size = {}, 0
+        batch[key] = entry
+        size += entry.nbytes
+    yield batch
+
+
+def layout_backend(device: torch.device) -> str:
+    """Moving bytes on a CPU emulates nothing, so `auto` must not say that it does."""
+    return "auto" if device.type == "cuda" else "reference"
+
+
+def compact(matrices: Sequence[CompactTensor | QuantizedTensor]) -> list[CompactTensor]:
+    """The matrices as files hold them, with one launch per device."""
+    out: list[Any] = list(matrices)
+    pending = defaultdict(list)
+    for index, matrix in enumerate(matrices):
+        if isinstance(matrix, QuantizedTensor):
+            pending[matrix.data.device].append(index)
+    for device, indices in pending.items():
+        converted = layout.to_compact([out[index] for index in indices], layout_backend(device))
+        for index, matrix in zip(indices, converted, strict=True):
+            out[index] = matrix
+    return out
+
+
+def moved(matrix: CompactTensor, device: torch.device | str) -> CompactTensor:
+    gain = None if matrix.global_gain is None else matrix.global_gain.to(device)
+    data, scales = matrix.data.to(device), matrix.scales.to(device)
+    return CompactTensor(data, scales, matrix.scheme, matrix.shape, gain)

@@ -1,0 +1,181 @@
+"""A linear layer that keeps only its quantized weight, as `checkpoint.load` builds it."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from fp8train.formats import QuantizedTensor, Scheme
+from fp8train.formats.elements import FLOAT_DTYPES
+from fp8train.kernels import dispatch, layout
+from fp8train.kernels.interface import Delayed
+from fp8train.modules.classes import derive, own_class, set_own_class
+from fp8train.modules.function import Gemm, refuse_double_backward
+from fp8train.recipes import Recipe
+
+# All hold integers, so that `.to(dtype)` cannot round them.
+BUFFERS = ("weight_codes", "weight_scale_bits", "weight_gain_bits")
+
+_BITS = {1: torch.uint8, 4: torch.int32}
+_DESCRIPTIONS = {
+    "dtype",
+    "device",
+    "shape",
+    "ndim",
+    "requires_grad",
+    "is_meta",
+    "is_cuda",
+    "layout",
+}
+_DESCRIPTIONS |= {"size", "dim", "numel", "is_floating_point", "is_complex", "element_size"}
+
+
+class _AbsentWeight(Tensor):
+    """Tells adapters the weight's shape, dtype and device. An edit would be lost, so it raises."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name == "__repr__":
+            return "<the weight of a frozen FP8 layer>"
+        if name not in _DESCRIPTIONS:
+            raise RuntimeError(
+                "a frozen layer has no high-precision weight to read, change or merge into; "
+                "load the checkpoint without frozen=True"
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+class FrozenLinear(nn.Module):
+    """Computes what an `Fp8Linear` does in eval mode. Inputs and the bias get gradients."""
+
+    bias: Tensor | None
+    weight_codes: Tensor
+    weight_scale_bits: Tensor
+    weight_gain_bits: Tensor | None
+    _input_gain_bits: Tensor | None
+    _like: Tensor  # empty; follows the model's dtype
+    _record: Any  # what the file said of the layer: its `scheme`, `shape` and `transposed`
+    _scheme: Scheme
+    _shape: tuple[int, int]
+    _input_scheme: Scheme
+    _grad_scheme: Scheme | None  # None: backward multiplies by the dequantized weight
+    recipe: Recipe
+    backend: str
+
+    def quantized_weight(self) -> QuantizedTensor:
+        scheme, gain = self._scheme, self.weight_gain_bits
+        return QuantizedTensor(
+            self.weight_codes.view(scheme.dtype),
+            self.weight_scale_bits.view(scheme.scale_dtype),
+            scheme,
+            self._shape,
+            None if gain is None else gain.view(torch.float32),
+        )
+
+    @property
+    def weight(self) -> Tensor:
+        shape = self._shape[:: -1 if self._record.transposed else 1]
+        return self._like.new_empty(()).expand(shape).as_subclass(_AbsentWeight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows, cols = self._shape
+        if input.dim() == 0 or input.shape[-1] != cols:
+            raise ValueError(
+                f"a frozen FP8 layer takes inputs whose last dimension is {cols}, "
+                f"got shape {list(input.shape)}"
+            )
+        if input.dtype not in FLOAT_DTYPES:
+            raise TypeError(
+                f"a frozen FP8 layer takes float32, bfloat16 or float16, got {input.dtype}"
+            )
+        if input.device != self.weight_codes.device:
+            raise ValueError(
+                f"a frozen FP8 layer has its input on {input.device} "
+                f"but its weight on {self.weight_codes.device}"
+            )
+        kind = input.device.type
+        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if autocast else input.dtype
+        leading = input.shape[:-1]
+        out = _FrozenFunction.apply(input.reshape(leading.numel(), cols), self.bias, self, dtype)
+        return out.view(*leading, rows)
+
+    def _quantize(self, x: Tensor, role: str) -> QuantizedTensor:
+        gain = self._input_gain_bits if role == "input" else None
+        delayed = None if gain is None else Delayed(gain.view(torch.float32), None, 0.0)
+        scheme = self._input_scheme if role == "input" else self._grad_scheme
+        matrix = dispatch.cast(x, scheme, None, self.backend, delayed=delayed).rowwise
+        assert matrix is not None
+        return matrix
+
+    def _gemm(self, name: str) -> Gemm:
+        return Gemm(True, self.recipe.accumulates_fast(name), self.backend)
+
+    def reset_parameters(self) -> None:
+        raise RuntimeError("a frozen FP8 layer cannot be initialised again")
+
+    def __repr__(self) -> str:
+        rows, cols = self._shape
+        return (
+            f"FrozenLinear(in_features={cols}, out_features={rows}, "
+            f"bias={self.bias is not None}, scheme={self._scheme.kind})"
+        )
+
+
+class _FrozenFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, layer: FrozenLinear, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.layer, ctx.dtypes = layer, (dtype, x.dtype, None if bias is None else bias.dtype)
+        qx = layer._quantize(x.detach(), "input")
+        return layer._gemm("forward").run(qx, layer.quantized_weight(), bias, dtype, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        layer, (dtype, x_dtype, b_dtype) = ctx.layer, ctx.dtypes
+        weight, grad_x, grad_b = layer.quantized_weight(), None, None
+        if ctx.needs_input_grad[0] and layer._grad_scheme is None:
+            grad_x = (grad.to(dtype) @ weight.dequantize().to(dtype)).to(x_dtype)
+        elif ctx.needs_input_grad[0]:
+            qg, w_t = layer._quantize(grad, "grad"), layout.transpose(weight, layer.backend)
+            grad_x = layer._gemm("grad_input").run(qg, w_t, None, dtype, x_dtype)
+        if ctx.needs_input_grad[1]:
+            grad_b = grad.sum(0, dtype=torch.float32).to(b_dtype)
+        return grad_x, grad_b, None, None
+
+
+def freeze(
+    layer: Any,
+    weight: QuantizedTensor,
+    record: Any,
+    recipe: Recipe,
+    backend: str,
+    input_gain: Tensor | None,
+) -> None:
+    """Give a plain or frozen linear layer this weight, in place. `input_gain` fixes its inputs'."""
+    dtype = layer.weight.dtype
+    if parametrize.is_parametrized(layer, "weight"):
+        parametrize.remove_parametrizations(layer, "weight")
+    if not isinstance(layer, FrozenLinear):
+        del layer.weight
+        set_own_class(layer, derive(FrozenLinear, own_class(layer)))
+    for name, tensor in zip(BUFFERS, (weight.data, weight.scales, weight.global_gain), strict=True):
+        layer.register_buffer(name, _bits(tensor))
+    layer.register_buffer("_input_gain_bits", _bits(input_gain), persistent=False)
+    layer.register_buffer("_like", weight.data.new_empty(0, dtype=dtype), persistent=False)
+    layer._record, layer.recipe, layer.backend = record, recipe, backend
+    layer._scheme, layer._shape = weight.scheme, weight.shape
+    layer._input_scheme, grad = recipe.scheme("input"), recipe.scheme("grad")
+    quantized = weight.scheme.transposable and "grad_input" not in recipe.high_precision
+    # Rounding to nearest needs no state, which a frozen layer has none of.
+    layer._grad_scheme = dataclasses.replace(grad, stochastic=False) if quantized else None
+
+
+def _bits(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.view(_BITS[tensor.element_size()])
