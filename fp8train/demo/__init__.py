@@ -1,0 +1,1 @@
+"""The model, text and training run behind `fp8train train`. Nothing here is a public name."""
