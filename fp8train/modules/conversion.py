@@ -4,10 +4,11 @@ import copy
 from collections.abc import Mapping
 from typing import cast
 
+import torch
 from torch import nn
 
 from fp8train.kernels import backends
-from fp8train.modules import fusion, stepping
+from fp8train.modules import all_gather, fusion, stepping
 from fp8train.modules.classes import derive, own_class, set_own_class
 from fp8train.modules.conv1d import TransposedFp8Linear
 from fp8train.modules.groups import find_groups, share_input
@@ -63,6 +64,7 @@ def convert(
     for choice in choices:
         _apply(choice, backend)
     groups = _regroup(model)
+    all_gather.enable(model, list(fp8_layers(model).values()))
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             _set_fast_path(module, allowed=not fp8_layers(module))
@@ -72,6 +74,8 @@ def convert(
 
 def revert(model: nn.Module) -> None:
     """Undo `convert`, in place. An `Fp8Linear` that was built by hand becomes an `nn.Linear`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     fusion.unfuse(model)
     for module in model.modules():
         if isinstance(module, Fp8Linear):
@@ -99,6 +103,7 @@ def _apply(choice: Choice, backend: str) -> None:
 
 def _revert_layer(layer: Fp8Linear) -> None:
     stepping.untrack(layer)
+    all_gather.disable(layer)
     set_own_class(layer, layer.__dict__.get("_plain_class", nn.Linear))
     for name in _LAYER_ATTRIBUTES:
         layer.__dict__.pop(name, None)
@@ -107,11 +112,17 @@ def _revert_layer(layer: Fp8Linear) -> None:
 def _regroup(model: nn.Module) -> list[list[str]]:
     """Declare the groups afresh, since members may have come, gone or changed recipe."""
     layers = fp8_layers(model)
-    for layer in layers.values():
-        if (shared := layer._casters["input"]).members > 1:
-            own = layer._casters["input"] = copy.deepcopy(shared)
-            own.members, own.observer = 1, shared.observer
     groups = list(find_groups(layers))
+    intact = set()
+    for names in groups:
+        first, *others = (layers[name]._casters["input"] for name in names)
+        if first.members == len(names) and all(other is first for other in others):
+            intact.update(names)
+    for name, layer in layers.items():
+        if name not in intact and (shared := layer._casters["input"]).members > 1:
+            with torch.inference_mode(False):
+                own = layer._casters["input"] = copy.deepcopy(shared)
+            own.members, own.observer = 1, shared.observer
     for names in groups:
         share_input([layers[name] for name in names])
     return groups

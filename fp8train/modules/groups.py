@@ -10,6 +10,7 @@ _SIBLINGS = (
     ("wq", "wk", "wv"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
+    ("wi_0", "wi_1"),
 )
 # There, keys and values come from another sequence than the queries.
 _CROSS_ATTENTION = ("cross", "encoder_attn")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.kernels import backends
 from fp8train.kernels.interface import Producer
-from fp8train.modules import stepping
+from fp8train.modules import all_gather, gathered, parallel, stepping
 from fp8train.modules.caster import Caster
 from fp8train.modules.function import Call, Gemm, Gemms, LinearFunction
 from fp8train.modules.operands import Operand, Recast, Unquantized, stored
@@ -25,6 +25,10 @@ class Fp8Linear(nn.Linear):
     Parameters and `state_dict()` are those of `nn.Linear`. Scale state lies outside them; see
     `fp8_state_dict`. It advances after each step of the optimizer that holds the parameters.
     """
+
+    # Set once FSDP2 has sharded a layer whose recipe has `fp8_all_gather`: the one or the other.
+    _gather: all_gather.ShardedWeight | None = None
+    _gather_obstacle: str | None = None
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class Fp8Linear(nn.Linear):
 
     def _configure(self, recipe: Recipe, backend: str, name: str = "") -> None:
         """Start from no history. `name` appears in errors and keys stochastic rounding."""
+        all_gather.disable(self)
         self._recipe, self._backend, self._name = recipe, backend, name
         device, stream = self._device(), zlib.crc32(name.encode())
         self._casters = {role: Caster(recipe, role, backend, device, stream) for role in ROLES}
@@ -76,7 +81,23 @@ class Fp8Linear(nn.Linear):
 
     def _linear(self, input: Tensor, produced: tuple[Tensor, Producer] | None = None) -> Tensor:
         """With `produced`, the values come from there and `input` only carries the gradient."""
-        weight, bias, casters = self._weight_matrix(), self.bias, self._casters
+        weight = self._weight_matrix()
+        if (type(input) is not Tensor or type(weight) is not nn.Parameter) and (
+            parallel.is_dtensor(input) or parallel.is_dtensor(weight)
+        ):
+            return parallel.linear(self, input, weight, self.bias)
+        return self._multiply(input, weight, self.bias, produced, input)
+
+    def _multiply(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        produced: tuple[Tensor, Producer] | None,
+        source: Tensor,
+    ) -> Tensor:
+        """The product on this rank. `source` is what siblings know a shared input by."""
+        casters = self._casters
         dtype = self._output_dtype(input, weight, bias)
         if casters["grad"].device != input.device:
             self._move_state(input.device)
@@ -89,7 +110,7 @@ class Fp8Linear(nn.Linear):
         leading = input.shape[:-1]
         x = input if len(leading) == 1 else input.reshape(leading.numel(), input.shape[-1])
         if produced is None:
-            qx = self._input_operand(input, x.detach(), need_w)
+            qx = self._input_operand(source, x.detach(), need_w)
         else:
             qx = self._produced_operand(*produced, need_w)
         qw = self._weight_operand(weight, need_x)
@@ -114,9 +135,12 @@ class Fp8Linear(nn.Linear):
         return Operand(matrix, (x, *producer.tensors), restorer)
 
     def _weight_operand(self, weight: Tensor, needed: bool) -> Operand:
-        caster, gemms, w = self._casters["weight"], self._gemms, weight.detach()
+        caster, gemms = self._casters["weight"], self._gemms
+        if type(weight) is gathered.GatheredWeight:
+            return gathered.operand(weight, caster.rowwise, self._backend, needed)
+        w = weight.detach()
         cast: Callable[..., Any] = caster.cast
-        if self._recipe.cache_weight and self.training:
+        if self._recipe.cache_weight and self.training and "weight" in self._parameters:
             cast = functools.partial(caster.cast_once, self.weight)
         if needed and gemms.grad_input.quantized and self._recomputes_weight():
             matrix = self._operand(w, cast, gemms.grad_input, False).matrix
@@ -171,7 +195,9 @@ class Fp8Linear(nn.Linear):
         return f"Fp8Linear {self._name!r}" if self._name else "Fp8Linear"
 
     def _device(self) -> torch.device:
-        return next(self.parameters()).device
+        # FSDP1 replaces parameters by plain attributes; a parametrized weight is costly to read.
+        parameter = next(self.parameters(), None)
+        return (self.weight if parameter is None else parameter).device
 
     def _move_state(self, device: torch.device) -> None:
         for caster in self._casters.values():
@@ -185,6 +211,8 @@ class Fp8Linear(nn.Linear):
     def train(self, mode: bool = True) -> "Fp8Linear":
         if mode != self.training:
             self._casters["weight"].forget()
+            if self._gather is not None:
+                self._gather.mode_changed()
         return super().train(mode)
 
     def reset_parameters(self) -> None:

@@ -1,22 +1,24 @@
 """What a conversion did, in a form that prints."""
 
+import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
-from fp8train.modules import estimate
-from fp8train.modules.linear import Fp8Linear, plain_name
-from fp8train.modules.selection import Choice, features
+from fp8train.modules import all_gather, estimate
+from fp8train.modules.linear import Fp8Linear
+from fp8train.modules.matmuls import other_matmuls, token_share
+from fp8train.modules.selection import EXCLUDED, Choice, features, named_modules
 from fp8train.recipes.base import GEMMS
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
-    shape: tuple[int, int]  # (in_features, out_features)
+    shape: str
     recipe: str | None  # None if it stays in high precision
     reason: str = ""
     estimated_gain: float | None = None
@@ -26,11 +28,13 @@ class Row:
 class ConversionReport:
     """`converted` maps layer names to recipe names, and `skipped` maps the rest to reasons.
 
-    `fp8_share` is the part of the weights' matmul work that is quantized, if every layer sees
-    every token. Attention's own products are not counted.
+    `skipped` also lists the weight matmuls that are not linear layers. `fp8_share` is the part of
+    all this work that is quantized, if every weight but a routed expert's is used once per token.
+    Attention's own products are not counted.
     """
 
     _rows: Sequence[Row]
+    _linear_layers: int
     fp8_share: float
     notes: Sequence[str]
 
@@ -49,7 +53,7 @@ class ConversionReport:
             outcome = row.recipe or f"skipped: {row.reason}"
             if (gain := row.estimated_gain) is not None:
                 outcome += f", estimated {gain:.2f}x" + (" (slower than bf16)" if gain < 1 else "")
-            key = (_fold(row.name), f"{row.shape[0]} -> {row.shape[1]}", outcome)
+            key = (_fold(row.name), row.shape, outcome)
             folded.setdefault(key, []).append(row.name or "(the model)")
         lines = [
             (names[0] if len(names) == 1 else f"{pattern} ({len(names)})", *rest)
@@ -57,8 +61,8 @@ class ConversionReport:
         ]
         first, second = (max(len(line[column]) for line in lines) for column in (0, 1))
         title = (
-            f"fp8train: {len(self.converted)} of {len(self._rows)} linear layers converted, "
-            f"{self.fp8_share:.1%} of their matmul work"
+            f"fp8train: {len(self.converted)} of {self._linear_layers} linear layers converted, "
+            f"{self.fp8_share:.1%} of the weights' matmul work"
         )
         table = (f"  {name:<{first}}  {shape:>{second}}  {text}" for name, shape, text in lines)
         return "\n".join([title, *table, *self.notes])
@@ -73,26 +77,36 @@ def build_report(
     fusions: Sequence[tuple[str, str]],
     tokens: int | None,
 ) -> ConversionReport:
+    modules = named_modules(model)
     layers = {c.name: c.module for c in choices if isinstance(c.module, Fp8Linear)}
     gpu = estimate.gpu_for(next(iter(layers.values()))._device())
-    rows, quantized = [], 0.0
+    rows, quantized, total = [], 0.0, 0.0
     for choice in choices:
-        shape, layer = features(choice.module), layers.get(choice.name)
+        (inputs, outputs), layer = features(choice.module), layers.get(choice.name)
+        shape, work = f"{inputs} -> {outputs}", inputs * outputs * token_share(choice.name, modules)
+        total += work
         if layer is None:
             rows.append(Row(choice.name, shape, None, choice.reason))
             continue
         gain = None if tokens is None else estimate.gain(layer, tokens, gpu)
         rows.append(Row(choice.name, shape, layer.recipe.name, estimated_gain=gain))
-        quantized += shape[0] * shape[1] * (1 - len(layer.recipe.high_precision) / len(GEMMS))
-    for name, module in model.named_modules():
-        if isinstance(module, nn.MultiheadAttention):
-            shape = (module.embed_dim, module.embed_dim + module.kdim + module.vdim)
-            name = ".".join(filter(None, (plain_name(name), "in_proj")))
-            rows.append(Row(name, shape, None, "a bare parameter of MultiheadAttention"))
+        quantized += work * (1 - len(layer.recipe.high_precision) / len(GEMMS))
+    for name, sizes, kind in other_matmuls(modules, {choice.name for choice in choices}):
+        rows.append(Row(name, str(list(sizes)), None, kind))
+        total += math.prod(sizes) * token_share(name, modules)
 
-    notes = _recipe_notes(list(layers.values()), gpu)
+    notes = _recipe_notes(list(layers.values()), gpu) + _gather_notes(list(layers.values()))
+    if idle := [
+        c.name for c in choices if c.overridden and c.recipe is None and c.reason != EXCLUDED
+    ]:
+        notes.append(
+            f"overrides matches {_count(idle, 'skipped layer')}, such as {idle[0]!r}; "
+            "only include converts a layer that is skipped by default."
+        )
     if groups:
-        notes.append(f"{len(groups)} groups of layers cast and save their shared input once.")
+        notes.append(
+            f"Layers fed the same tensor cast and save it once: {_count(groups, 'group')}."
+        )
     for (name, outcome), count in Counter((_fold(n), text) for n, text in fusions).items():
         notes.append(f"{name or '(the model)'}{f' ({count})' if count > 1 else ''}: {outcome}.")
     if tokens is not None:
@@ -101,8 +115,11 @@ def build_report(
             f"mode at {tokens} tokens, from the published rates of the {gpu.name}. "
             "`fp8train bench --shape M,K,N` measures one."
         )
-    total = sum(row.shape[0] * row.shape[1] for row in rows)
-    return ConversionReport(rows, quantized / max(total, 1), notes)
+    return ConversionReport(rows, len(choices), quantized / total if total else 0.0, notes)
+
+
+def _count(things: Sequence[object], noun: str) -> str:
+    return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"
 
 
 def _fold(name: str) -> str:
@@ -120,11 +137,25 @@ def _recipe_notes(layers: Sequence[Fp8Linear], gpu: estimate.Gpu) -> list[str]:
     saved = sum(
         layer.out_features * layer.recipe.scheme("weight").row_bytes(layer.in_features)
         for layer in layers
-        if layer._gemms.grad_input.quantized and not layer._recomputes_weight()
+        if layer._gemms.grad_input.quantized and not (layer._recomputes_weight() or layer._gather)
     )
     if saved:
         notes.append(
-            f"Quantized weights kept for backward take {saved / 1e6:.1f} MB; "
-            "the recipe field recompute_weight=True frees them."
+            f"Quantized weights kept for backward take {max(saved / 1e6, 0.1):,.1f} MB; "
+            "the recipe field recompute_weight=True frees them, as FSDP does by default."
         )
     return notes
+
+
+def _gather_notes(layers: Sequence[Fp8Linear]) -> list[str]:
+    outcomes = defaultdict(list)
+    for layer in layers:
+        obstacle = layer._gather_obstacle or all_gather.recipe_obstacle(layer)
+        if layer._gather is not None:
+            outcomes["gathers {} in FP8"].append(layer)
+        elif layer.recipe.fp8_all_gather and not obstacle:
+            outcomes["will gather {} in FP8, from attach() on, if their shards allow"].append(layer)
+        elif layer.recipe.fp8_all_gather or "_is_fsdp_managed_module" in layer.__dict__:
+            why = obstacle or "the recipe field fp8_all_gather is off"
+            outcomes["gathers {} in high precision: " + why].append(layer)
+    return [f"FSDP {text.format(_count(some, 'weight'))}." for text, some in outcomes.items()]

@@ -1,14 +1,17 @@
 """Which linear layers a conversion takes, with which recipe, and why it leaves the others."""
 
 import fnmatch
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fp8train.formats.elements import FLOAT_DTYPES
-from fp8train.modules.classes import own_class
+from fp8train.modules.classes import forward_is_replaced, own_class
 from fp8train.modules.linear import Fp8Linear, plain_name
+from fp8train.modules.matmuls import ROUTER, is_router
 from fp8train.recipes import Recipe
 
 Patterns = str | Iterable[str] | None
@@ -17,7 +20,8 @@ EXCLUDED = "excluded"
 
 _HEADS = {"head", "classifier", "cls", "score", "logits", "embed_out", "output_layer", "qa_outputs"}
 # Names that mean the head only on the model's last linear layer.
-_LAST_LAYER_HEADS = {"output", "out", "fc", "decoder"}
+_LAST_LAYER_HEADS = {"output", "out", "fc", "decoder", "proj_out"}
+_PEFT_SUFFIX = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)$")
 
 
 @dataclass
@@ -26,6 +30,7 @@ class Choice:
     module: nn.Module
     recipe: Recipe | None  # None: leave it in high precision
     reason: str = ""
+    overridden: bool = False  # whether a pattern of `overrides` matches it
 
 
 def is_conv1d(cls: type) -> bool:
@@ -39,6 +44,11 @@ def features(module: nn.Module) -> tuple[int, int]:
     return getattr(module, names[0]), getattr(module, names[1])
 
 
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Modules by their plain names. A wrapper yields to the module that it wraps."""
+    return {plain_name(name): module for name, module in model.named_modules()}
+
+
 def choose(
     model: nn.Module,
     recipe: Recipe,
@@ -48,12 +58,14 @@ def choose(
     min_features: int,
 ) -> list[Choice]:
     """One choice per linear layer. Of two patterns that match a layer, the narrower wins."""
-    modules = {plain_name(name): module for name, module in model.named_modules()}
+    modules = named_modules(model)
     layers = {
         name: module
         for name, module in modules.items()
         if isinstance(module, nn.Linear) or is_conv1d(own_class(module))
     }
+    if not layers:
+        return []
     included, excluded, overridden = (
         _matches(option, patterns, layers)
         for option, patterns in (
@@ -65,19 +77,23 @@ def choose(
     heads = _heads(modules, layers)
     choices = []
     for name, layer in layers.items():
-        parent = modules[name.rpartition(".")[0]]
-        reason = _obstacle(layer, parent)
+        converted = isinstance(layer, Fp8Linear)
+        by_hand = converted and "_plain_class" not in layer.__dict__
+        reason = "" if converted else _obstacle(layer, modules[name.rpartition(".")[0]])
         if not reason and name in excluded:
             reason = "" if name in included and included[name][0] <= excluded[name][0] else EXCLUDED
-        elif not reason and name not in included and not isinstance(layer, Fp8Linear):
-            reason = _default_skip(name, layer, parent, heads, min_features)
+        elif not reason and name not in included and not by_hand:
+            # A layer that an earlier call included stays so.
+            reason = "" if converted else _default_skip(name, modules, heads)
+            if not reason and min(features(layer)) < min_features:
+                reason = f"narrower than min_features={min_features}"
         if name in overridden:
             own = overrides[overridden[name][1]]
-        elif isinstance(layer, Fp8Linear) and not hasattr(layer, "_plain_class"):
-            own = layer.recipe  # built by hand
+        elif by_hand and isinstance(layer, Fp8Linear):
+            own = layer.recipe
         else:
             own = recipe
-        choices.append(Choice(name, layer, None if reason else own, reason))
+        choices.append(Choice(name, layer, None if reason else own, reason, name in overridden))
     return choices
 
 
@@ -85,7 +101,7 @@ def _matches(
     option: str, patterns: Patterns, layers: Mapping[str, nn.Module]
 ) -> dict[str, tuple[int, str]]:
     """For each matched layer, its narrowest pattern and the number of layers that one matches."""
-    listed = [patterns] if isinstance(patterns, str) else patterns or []
+    listed = [patterns] if isinstance(patterns, str) else [] if patterns is None else patterns
     if not isinstance(listed, Iterable):
         raise TypeError(f"{option} takes glob patterns, got {patterns!r}")
     best: dict[str, tuple[int, str]] = {}
@@ -94,9 +110,11 @@ def _matches(
             raise TypeError(f"{option} takes glob patterns as strings, got {pattern!r}")
         names = [name for name in layers if _covers(pattern, name)]
         if not names:
+            wider = f"*.{pattern}"
+            hint = f"; did you mean {wider!r}?" if any(_covers(wider, n) for n in layers) else ""
             raise ValueError(
                 f"{option} pattern {pattern!r} matches no linear layer. Patterns match whole "
-                f"qualified names, such as {', '.join(map(repr, list(layers)[:4]))}"
+                f"qualified names, such as {', '.join(map(repr, list(layers)[:4]))}{hint}"
             )
         for name in names:
             if name not in best or len(names) <= best[name][0]:
@@ -119,51 +137,59 @@ def _is_adapter(part: str) -> bool:
 def _obstacle(layer: nn.Module, parent: nn.Module) -> str:
     """Why the layer cannot be converted, whatever the patterns say."""
     cls = own_class(layer)
-    if isinstance(layer, Fp8Linear):
-        return ""
     if isinstance(parent, nn.MultiheadAttention):
         return "MultiheadAttention never calls it"
     if cls is not nn.Linear and not is_conv1d(cls):
         return f"{cls.__name__} is a subclass of nn.Linear"
-    if "forward" in layer.__dict__:
+    if forward_is_replaced(layer):
         return "its forward was replaced"
     for parameter in layer.parameters():
         if parameter.dtype not in FLOAT_DTYPES:
             return f"its parameters are {parameter.dtype}"
+        local = getattr(parameter, "_local_tensor", parameter)  # of a DTensor
+        if is_traceable_wrapper_subclass(local):
+            return f"its parameters are of type {type(local).__name__}"
     return ""
 
 
-def _default_skip(
-    name: str, layer: nn.Module, parent: nn.Module, heads: set[str], min_features: int
-) -> str:
+def _within_adapter(name: str, modules: Mapping[str, nn.Module]) -> bool:
+    """PEFT wraps a layer as `base_layer`, and all that it puts beside that is the adapter."""
     parts = name.split(".")
-    if any(_is_adapter(part) for part in parts):
+    return any(
+        _is_adapter(part)
+        or (part != "base_layer" and "base_layer" in modules[".".join(parts[:depth])]._modules)
+        for depth, part in enumerate(parts)
+    )
+
+
+def _default_skip(name: str, modules: Mapping[str, nn.Module], heads: set[str]) -> str:
+    if _within_adapter(name, modules):
         return "adapter"
     if name in heads:
         return "output head"
-    if any("router" in part for part in parts) or (
-        parts[-1].endswith("gate") and hasattr(parent, "experts")
-    ):
-        return "mixture-of-experts router"
-    if min(features(layer)) < min_features:
-        return f"narrower than min_features={min_features}"
-    return ""
+    return ROUTER if is_router(name, modules) else ""
 
 
 def _heads(modules: Mapping[str, nn.Module], layers: Mapping[str, nn.Module]) -> set[str]:
     """Layers that are named as heads, tied to an embedding, or last and as wide as a vocabulary."""
     embeddings = [module for module in modules.values() if isinstance(module, nn.Embedding)]
     tied = {id(parameter) for module in embeddings for parameter in module.parameters()}
+    # Each layer under the name that it had before PEFT wrapped it.
+    own = {
+        name: _PEFT_SUFFIX.sub("", name).split(".")
+        for name in layers
+        if not _within_adapter(name, modules)
+    }
     heads = {
         name
-        for name, layer in layers.items()
-        if any(part in _HEADS or part == "lm_head" for part in name.split("."))
-        or name.endswith("_head")
-        or any(id(parameter) in tied for parameter in layer.parameters())
+        for name, parts in own.items()
+        if any(part in _HEADS or part == "lm_head" for part in parts)
+        or parts[-1].endswith("_head")
+        or any(id(parameter) in tied for parameter in layers[name].parameters())
     }
-    if len(layers) > 1 and not heads:
-        name, layer = list(layers.items())[-1]
-        parts = name.split(".")
+    if len(own) > 1 and not heads:
+        name, parts = list(own.items())[-1]
+        layer = layers[name]
         named = parts[-1] in _LAST_LAYER_HEADS and not any(part.isdigit() for part in parts)
         if named or any(features(layer)[1] == module.num_embeddings for module in embeddings):
             heads.add(name)

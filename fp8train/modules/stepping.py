@@ -1,38 +1,76 @@
 """Advancing scale state after an optimizer step, within one process."""
 
 import functools
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from fp8train.kernels import backends
 from fp8train.kernels.interface import Slot
+from fp8train.modules.all_gather import fsdp_params
 from fp8train.modules.caster import Caster
 
 if TYPE_CHECKING:
     from fp8train.modules.linear import Fp8Linear
 
-# Layers that nobody has taken charge of. A dict keeps their order from step to step.
-_bare: "weakref.WeakKeyDictionary[Fp8Linear, None]" = weakref.WeakKeyDictionary()
+
+class Owner(Protocol):
+    """Updates some layers itself, so that the hook here must leave them alone."""
+
+    def layers(self) -> list["Fp8Linear"]: ...
+
+
+# Every live FP8 layer. A dict keeps their order from step to step.
+_tracked: "weakref.WeakKeyDictionary[Fp8Linear, None]" = weakref.WeakKeyDictionary()
+owners: "weakref.WeakSet[Owner]" = weakref.WeakSet()
+# Counts the layers that have come, gone or changed recipe, for those who keep lists of them.
+changes = 0
+
+
+class _Ticket:
+    """Tracks the deep copies of a parametrized layer, which are made without `__setstate__`."""
+
+    def __init__(self, layer: object) -> None:
+        self.layer_id = id(layer)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Ticket":
+        if (layer := memo.get(self.layer_id)) is not None:
+            track(layer)
+        return _Ticket(layer)
 
 
 def track(layer: "Fp8Linear") -> None:
-    """Advance `layer` after each step of its optimizer, with no collective."""
+    """Advance `layer` after each step of its optimizer, with no collective, unless it is owned."""
+    global changes
     _install_hook()
-    _bare[layer] = None
+    changes += 1
+    _tracked[layer] = None
+    layer.__dict__["_ticket"] = _Ticket(layer)
 
 
 def untrack(layer: "Fp8Linear") -> None:
-    _bare.pop(layer, None)
+    global changes
+    changes += 1
+    _tracked.pop(layer, None)
+    layer.__dict__.pop("_ticket", None)
 
 
-def stepped_by(optimizer: Optimizer, layers: Iterable["Fp8Linear"]) -> list["Fp8Linear"]:
-    """The layers that `optimizer` trains, and the frozen ones, which follow any optimizer."""
+def stepped_by(
+    optimizer: Optimizer, layers: Iterable["Fp8Linear"], model: torch.nn.Module | None = None
+) -> list["Fp8Linear"]:
+    """The layers that `optimizer` trains, and the frozen ones, which follow any optimizer.
+
+    With `model`, layers are also recognised while FSDP2 shows them their gathered parameters.
+    """
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    for _, param in () if model is None else fsdp_params(model):
+        if id(param.sharded_param) in held:
+            held.add(id(getattr(param, "_unsharded_param", None)))
 
     def follows(layer: "Fp8Linear") -> bool:
         trained = [id(parameter) for parameter in layer.parameters() if parameter.requires_grad]
@@ -61,8 +99,21 @@ def advance(casters: Iterable[Caster]) -> None:
 
 @torch._disable_dynamo
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if _bare:
-        advance(casters_of(stepped_by(optimizer, list(_bare))))
+    owned = {layer for owner in owners for layer in owner.layers()}
+    bare = [layer for layer in _tracked if layer not in owned]
+    if not bare:
+        return
+    layers = stepped_by(optimizer, bare)
+    advance(casters_of(layers))
+    for layer in layers:
+        if layer._gather is not None:
+            layer._gather.set_amax(None)
+        if layer.recipe.fp8_all_gather and "_is_fsdp_managed_module" in layer.__dict__:
+            warnings.warn(
+                "fp8_all_gather needs attach(model, optimizer), after sharding. Without it FSDP "
+                "gathers in high precision, or pays for an all-reduce in each forward pass.",
+                stacklevel=3,
+            )
 
 
 @functools.cache
