@@ -34,8 +34,24 @@ class Finding(NamedTuple):
         return self.severity > 1
 
 
-def examine(row: Row) -> Finding:
-    findings = [Finding(0.0, "", "was not measured")]
+class Examiner:
+    """Judges the rows of one rank, sample after sample."""
+
+    def __init__(self) -> None:
+        self._tallies: dict[tuple[str, str, str], tuple[int, int]] = {}
+
+    def examine(self, row: Row) -> Finding:
+        """The recast rate is judged once enough casts have gathered, over several samples."""
+        key = (row["layer"], row["operand"], row["copy"])
+        casts, recasts = self._tallies.pop(key, (0, 0))
+        casts, recasts = casts + row["casts"], recasts + row["recasts"]
+        if casts < LEAST_CASTS:
+            self._tallies[key] = casts, recasts
+        return _examine(row, recasts / casts if casts >= LEAST_CASTS else 0.0)
+
+
+def _examine(row: Row, rate: float) -> Finding:
+    findings = [Finding(0.0, "", "held only zeros")]
     element, operand = row["element"], row["operand"]
     if (snr := row.get("snr_db")) is not None:
         text = f"has a signal-to-noise ratio of {snr:.1f} dB (limit {SNR_LIMIT[element]:g})"
@@ -48,8 +64,7 @@ def examine(row: Row) -> Finding:
             text = f"has {share:.2%} of its {values} (limit {limit * 100:g}%)"
             findings.append(Finding(share / limit, metric, text))
     # Recasts cost time and no accuracy, so they come up only when nothing else is wrong.
-    rate = (row.get("recasts") or 0) / max(row["casts"], 1)
-    if max(findings).severity <= 1 and row["casts"] >= LEAST_CASTS and rate > RECAST_LIMIT:
+    if max(findings).severity <= 1 and rate > RECAST_LIMIT:
         text = f"was recast by the guard in {rate:.0%} of its casts, which costs time"
         findings = [Finding(rate / RECAST_LIMIT, "recasts", text)]
     worst = max(findings)
@@ -65,13 +80,25 @@ def describe(recipe: Recipe) -> dict[str, Any]:
 
 
 def better_recipe(recipe: Mapping[str, Any], metric: str) -> str | dict[str, Any] | None:
-    """What to try for a layer whose `metric` is past its limit; None if only exclusion is left."""
+    """What to try for a layer whose `metric` is past its limit; None if only exclusion is left.
+
+    `recipe` is what `describe` gave. GEMMs that it keeps in high precision stay there.
+    """
     name = recipe.get("name", "")
-    if metric == "recasts":
-        return {"name": name, "global_scaling": "current"} if name == "nvfp4" else "current"
-    if recipe.get("guard") is False and recipe.get("global_scaling") != "current":
-        return name
-    return _FINER.get(name)
+    # The name of a function says too little to write it down again.
+    same = {key: value for key, value in recipe.items() if key not in ("guard", "amax_rule")}
+    kept = {key: value for key, value in recipe.items() if key == "high_precision"}
+    if metric == "recasts" and name == "nvfp4":
+        better = {**same, "global_scaling": "current"}
+    elif metric == "recasts":
+        better = {"name": "current", **kept}
+    elif recipe.get("guard") is False and recipe.get("global_scaling") != "current":
+        better = same
+    elif name in _FINER:
+        better = {"name": _FINER[name], **kept}
+    else:
+        return None
+    return better if len(better) > 1 else better["name"]
 
 
 def exclude_line(layers: Iterable[str]) -> str:
@@ -83,8 +110,10 @@ def overrides_line(recipes: Mapping[str, Any]) -> str:
 
 
 def _literal(value: Any) -> str:
-    """Strings in lists and dicts, spelled so that Python and YAML both read them."""
-    return json.dumps(value, ensure_ascii=False)
+    """Spelled so that Python and YAML both read it."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(k)}: {_literal(v)}" for k, v in value.items()) + "}"
+    return str(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
 
 
 def remedy(layer: str, recipe: Mapping[str, Any], finding: Finding) -> str:

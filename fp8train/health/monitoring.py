@@ -69,8 +69,10 @@ class Monitor:
         self.operands: list[dict[str, Any]] = []
         self.first_nonfinite: dict[str, Any] | None = None
         self._every, self._calls, self._step = every, 0, 0
+        self._since: int | None = None  # the first step after the last sample
         self._losses: list[tuple[int, Tensor]] = []
         self._warned: set[str] = set()
+        self._examiner = diagnosis.Examiner()
         self._layers = layers
         self._recipes = {name: diagnosis.describe(layer.recipe) for name, layer in layers.items()}
         self._path = None if out is None else self._start_file(out)
@@ -92,11 +94,12 @@ class Monitor:
             raise TypeError(f"out must be the path of a run directory, got {out!r}")
         if "://" in os.fspath(out):
             raise ValueError(f"out must be a local directory, got {out!r}")
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        distributed = dist.is_available() and dist.is_initialized()
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         path = Path(out).absolute() / records.file_name(rank)
         path.parent.mkdir(parents=True, exist_ok=True)
-        start = {"type": "start", "version": records.VERSION, "rank": rank, "every": self._every}
-        records.append(path, {**start, "recipes": self._recipes})
+        start = {"type": "start", "version": records.VERSION, "rank": rank, "ranks": ranks}
+        records.append(path, {**start, "every": self._every, "recipes": self._recipes})
         return path
 
     @torch._disable_dynamo
@@ -120,6 +123,7 @@ class Monitor:
             if self._path is not None:
                 self._losses.append((label, value))
         journal, self._step = self._journal, label
+        self._since = label if self._since is None else self._since
         self._calls += 1
         journal.end_step(label)
         sampled, journal.sampling = journal.sampling, (self._calls + 1) % self._every == 0
@@ -153,7 +157,8 @@ class Monitor:
         self._losses = []
 
         record = {"type": "end" if closing else "sample", "step": self._step, "losses": losses}
-        record["first_nonfinite"] = sighting
+        record.update(since=self._since, first_nonfinite=sighting)
+        self._since = None
         messages = self._write(record if closing else {**record, "operands": rows})
         if sighting is not None and self.first_nonfinite is None:
             self.first_nonfinite = {key: sighting[key] for key in ("step", "layers", "operand")}
@@ -161,7 +166,7 @@ class Monitor:
         summary = {}
         if not closing:
             self.operands = rows
-            degraded = _degraded(rows)
+            degraded = _degraded(rows, self._examiner)
             messages += self._news_of(degraded) + self._news_of_conversion()
             summary = _summary([row for _, row in figures], len(degraded))
         for message in messages:
@@ -233,10 +238,12 @@ def _figures(track: Track) -> dict[str, Any]:
     }
 
 
-def _degraded(rows: list[dict[str, Any]]) -> dict[str, diagnosis.Finding]:
+def _degraded(
+    rows: list[dict[str, Any]], examiner: diagnosis.Examiner
+) -> dict[str, diagnosis.Finding]:
     """Each degraded layer's worst finding, the worst layer first."""
     worst: dict[str, diagnosis.Finding] = {}
-    for finding, name in sorted(((diagnosis.examine(r), r["layer"]) for r in rows), reverse=True):
+    for finding, name in sorted(((examiner.examine(r), r["layer"]) for r in rows), reverse=True):
         if finding.degraded:
             worst.setdefault(name, finding)
     return worst

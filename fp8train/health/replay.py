@@ -1,0 +1,116 @@
+"""Repeating one high-precision layer's products under each recipe, as the model runs."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fp8train.modules import stepping
+from fp8train.modules.linear import Fp8Linear
+from fp8train.recipes import Recipe
+from fp8train.recipes.base import GEMMS
+
+
+class LayerErrors(NamedTuple):
+    """Relative L2 errors against fp32, in the order of `GEMMS`. The bias takes no part."""
+
+    output: float | None
+    grad_input: float | None
+    grad_weight: float | None
+
+    @property
+    def worst(self) -> float:
+        return max(error or 0.0 for error in self)
+
+
+class Replay:
+    """Hooks a plain layer. Every recipe sees the exact input and gradient, so errors are local."""
+
+    def __init__(self, name: str, layer: nn.Module, recipes: Mapping[str, Recipe]) -> None:
+        self._name, self._recipes = name, recipes
+        self._signal: dict[str, float] = defaultdict(float)
+        self._noise: dict[tuple[str, str], float] = defaultdict(float)
+        layer.register_forward_hook(self._after_forward, with_kwargs=True, prepend=True)
+
+    @property
+    def called(self) -> bool:
+        return bool(self._signal)
+
+    def errors(self) -> dict[str, LayerErrors]:
+        def error(label: str, gemm: str) -> float | None:
+            if gemm not in self._signal:
+                return None
+            signal, noise = self._signal[gemm], self._noise[label, gemm]
+            return math.sqrt(noise / signal) if signal else math.inf if noise else 0.0
+
+        return {label: LayerErrors(*(error(label, g) for g in GEMMS)) for label in self._recipes}
+
+    def _after_forward(
+        self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
+    ) -> Tensor | None:
+        input = args[0] if args else next(iter(kwargs.values()))
+        if input.numel() == 0:
+            return None
+        x = input.detach().reshape(-1, input.shape[-1])
+        weight = (
+            layer.weight.detach() if isinstance(layer, nn.Linear) else layer.weight.detach().t()
+        )
+        self._compare(x, weight, None, ["forward"])
+        needs = {"grad_input": input.requires_grad, "grad_weight": layer.weight.requires_grad}
+        gemms = [gemm for gemm, needed in needs.items() if needed]
+        if not (output.requires_grad and gemms):
+            return None
+        # The output may be a view, whose hooks an in-place activation would drop.
+        output = output.clone()
+        output.register_hook(functools.partial(self._compare, x, weight, gemms=gemms))
+        return output
+
+    def _compare(self, x: Tensor, weight: Tensor, grad: Tensor | None, gemms: list[str]) -> None:
+        x, weight = x.float(), weight.float()
+        grad = None if grad is None else grad.detach().reshape(len(x), -1).float()
+        for role, tensor in (("input", x), ("weight", weight), ("gradient", grad)):
+            if tensor is not None and not tensor.isfinite().all():
+                raise ValueError(
+                    f"the {role} of layer {self._name!r} is not finite even in high precision, "
+                    "so no error can be measured; mend that first"
+                )
+        with torch.autocast(x.device.type, enabled=False), torch.enable_grad():
+            exact = _products(nn.functional.linear, x, weight, grad)
+            for gemm in gemms:
+                self._signal[gemm] += _energy(exact[gemm])
+            for label, recipe in self._recipes.items():
+                got = _quantized_products(recipe, x, weight, grad)
+                for gemm in gemms:
+                    self._noise[label, gemm] += _energy(got[gemm] - exact[gemm])
+
+
+def _energy(tensor: Tensor) -> float:
+    """The sum of squares, which in fp32 would underflow for small gradients."""
+    amax = float(tensor.abs().amax())
+    return amax**2 * float((tensor / amax).square_().sum()) if amax else 0.0
+
+
+def _products(linear: Any, x: Tensor, weight: Tensor, grad: Tensor | None) -> dict[str, Tensor]:
+    if grad is None:
+        return {"forward": linear(x, weight)}
+    operands = (x.detach().requires_grad_(), weight.detach().requires_grad_())
+    return dict(zip(GEMMS[1:], torch.autograd.grad(linear(*operands), operands, grad), strict=True))
+
+
+def _quantized_products(
+    recipe: Recipe, x: Tensor, weight: Tensor, grad: Tensor | None
+) -> dict[str, Tensor]:
+    layer = Fp8Linear(weight.shape[1], weight.shape[0], False, "meta", recipe=recipe)
+    stepping.untrack(layer)
+
+    def linear(x: Tensor, weight: Tensor) -> Tensor:
+        return torch.func.functional_call(layer, {"weight": weight}, (x,))
+
+    if recipe.delay is not None:  # measure with a history, as all steps but the first have
+        _products(linear, x, weight, grad)
+        stepping.advance(stepping.casters_of([layer]))
+    return _products(linear, x, weight, grad)
