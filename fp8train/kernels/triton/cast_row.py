@@ -1,0 +1,117 @@
+"""The cast with one scale per row, and per column for the transposed copy.
+
+A scale depends on a whole row, so there are two reads in 64×128 tiles: one takes the amaxes of
+rows and columns, and one writes both copies.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8train.formats.scheme import ceil_div
+from fp8train.kernels.interface import Cast
+from fp8train.kernels.triton import guard
+from fp8train.kernels.triton.memory import load_tile, store_column_sums, store_tile
+from fp8train.kernels.triton.numerics import divide, gain_for, magnitude_bits, round_to_fp8
+from fp8train.kernels.triton.runtime import launch, target_of
+
+ROWS, COLS, WARPS = tl.constexpr(64), tl.constexpr(128), 8
+
+
+@triton.jit(do_not_specialize=["rows"])
+def row_amaxes(
+    x: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    amaxes: tl.tensor,
+    sums: tl.tensor,
+    ROWWISE: tl.constexpr,
+    COLUMNWISE: tl.constexpr,
+) -> None:
+    """`amaxes` holds the columns' magnitude bits, then the rows'. It starts as zeros."""
+    strips = tl.cdiv(cols, COLS)
+    down = tl.program_id(0) // strips
+    r = down * ROWS + tl.arange(0, ROWS)
+    c = tl.program_id(0) % strips * COLS + tl.arange(0, COLS)
+    tile = load_tile(x, row_stride, col_stride, r, c, rows, cols)
+    bits = magnitude_bits(tile)
+    if ROWWISE:
+        tl.atomic_max(amaxes + cols + r, tl.max(bits, 1), r < rows, sem="relaxed")
+    if COLUMNWISE:
+        tl.atomic_max(amaxes + c, tl.max(bits, 0), c < cols, sem="relaxed")
+    store_column_sums(sums, tile, down, c, cols)
+
+
+@triton.jit
+def _cast_rows(
+    tile: tl.tensor,
+    amaxes: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    r: tl.tensor,
+    c: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    first: tl.tensor,
+    POWER_OF_TWO: tl.constexpr,
+    VIA_FP16: tl.constexpr,
+) -> None:
+    amax = tl.load(amaxes + r, r < rows, other=0).to(tl.float32, bitcast=True)
+    gain = gain_for(amax, 448.0, POWER_OF_TWO)
+    # A NaN gain marks the whole row, but must leave its padding zero.
+    scaled = tl.where((c < cols)[None, :], tile * gain[:, None], 0.0)
+    codes = round_to_fp8(scaled, tl.float8e4nv, VIA_FP16)
+    store_tile(out, codes, r, c, rows, tl.cdiv(cols, 16) * 16)
+    if first:
+        tl.store(scales + r, divide(1.0, gain), r < rows)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def cast_row(
+    x: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    amaxes: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    out_t: tl.tensor,
+    scales_t: tl.tensor,
+    POWER_OF_TWO: tl.constexpr,
+    VIA_FP16: tl.constexpr,
+) -> None:
+    strips = tl.cdiv(cols, COLS)
+    # Last tile first: those that the other kernel read last are still in the cache.
+    index = tl.num_programs(0) - 1 - tl.program_id(0)
+    down, strip = index // strips, index % strips
+    r, c = down * ROWS + tl.arange(0, ROWS), strip * COLS + tl.arange(0, COLS)
+    tile = load_tile(x, row_stride, col_stride, r, c, rows, cols)
+    if out is not None:
+        own = amaxes + cols
+        _cast_rows(tile, own, out, scales, r, c, rows, cols, strip == 0, POWER_OF_TWO, VIA_FP16)
+    if out_t is not None:
+        tile_t = tl.trans(tile)
+        _cast_rows(
+            tile_t, amaxes, out_t, scales_t, c, r, cols, rows, down == 0, POWER_OF_TWO, VIA_FP16
+        )
+
+
+def cast(x: Tensor, out: Cast) -> None:
+    rowwise, columnwise, column_sum = out
+    either = rowwise or columnwise
+    assert either is not None
+    rows, cols = x.shape
+    down = ceil_div(rows, ROWS.value)
+    grid = (down * ceil_div(cols, COLS.value),)
+    sums = None if column_sum is None else x.new_empty((down, cols), dtype=torch.float32)
+    shared = (x, *x.stride(), rows, cols, x.new_zeros((cols + rows,), dtype=torch.int32))
+    options = {"num_warps": WARPS, "enable_fp_fusion": False}
+    launch(row_amaxes, grid, x, *shared, sums, bool(rowwise), bool(columnwise), **options)
+    copies = (t for q in (rowwise, columnwise) for t in (q and q.data, q and q.scales))
+    flags = (either.scheme.power_of_two, target_of(x).arch == 89)
+    launch(cast_row, grid, x, *shared, *copies, *flags, **options)
+    guard.sum_parts(sums, column_sum)

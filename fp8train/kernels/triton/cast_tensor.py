@@ -1,0 +1,176 @@
+"""The cast with one scale per tensor, guarded as `guard.py` describes.
+
+A pass reads each 64×128 tile once, through an optional producer, and writes it as FP8 to the
+row-major copy and to the transposed one, zero padding included.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor, float32
+
+from fp8train.kernels.interface import Cast, Delayed, Producer
+from fp8train.kernels.triton import guard
+from fp8train.kernels.triton.guard import finish_column_sums, frozen_gain, report_amax, settle_gain
+from fp8train.kernels.triton.memory import load_tile, store_column_sums, store_tile
+from fp8train.kernels.triton.numerics import divide, finite_magnitude, to_fp8
+from fp8train.kernels.triton.runtime import launch, target_of
+
+ROWS, COLS, WARPS = tl.constexpr(64), tl.constexpr(128), 8
+
+
+@triton.jit
+def _read(
+    source: tl.tuple, producer: tl.tuple, r: tl.tensor, c: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    x, row_stride, col_stride, rows, cols = source
+    tile = load_tile(x, row_stride, col_stride, r, c, rows, cols)
+    if KIND == "swiglu":
+        up = load_tile(producer[0], producer[1], producer[2], r, c, rows, cols)
+        tile = tile * tl.sigmoid(tile) * up
+    elif KIND == "norm":
+        if producer[0] is not None:
+            tile -= tl.load(producer[0] + r, r < rows, other=0.0)[:, None]
+        tile *= tl.load(producer[1] + r, r < rows, other=0.0)[:, None]
+        if producer[2] is not None:
+            tile *= tl.load(producer[2] + c, c < cols, other=0.0).to(tl.float32)[None, :]
+        if producer[3] is not None:
+            tile += tl.load(producer[3] + c, c < cols, other=0.0).to(tl.float32)[None, :]
+        tile = tl.where((r < rows)[:, None] & (c < cols)[None, :], tile, 0.0)
+    return tile
+
+
+@triton.jit
+def _write(
+    tile: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    out_t: tl.tensor,
+    r: tl.tensor,
+    c: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    VIA_FP16: tl.constexpr,
+) -> None:
+    if out is not None:
+        codes = to_fp8(tile, gain, out.dtype.element_ty, VIA_FP16)
+        store_tile(out, codes, r, c, rows, tl.cdiv(cols, 16) * 16)
+    else:
+        codes = to_fp8(tile, gain, out_t.dtype.element_ty, VIA_FP16)
+    if out_t is not None:
+        store_tile(out_t, tl.trans(codes), c, r, cols, tl.cdiv(rows, 16) * 16)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def cast_tensor_first(
+    x: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    producer: tl.tuple,
+    out: tl.tensor,
+    out_t: tl.tensor,
+    scale: tl.tensor,
+    gain: tl.tensor,
+    pending: tl.tensor,
+    partials: tl.tensor,
+    sums: tl.tensor,
+    KIND: tl.constexpr,
+    VIA_FP16: tl.constexpr,
+) -> None:
+    source = (x, row_stride, col_stride, rows, cols)
+    c = tl.program_id(0) * COLS + tl.arange(0, COLS)
+    if gain is not None:
+        frozen = frozen_gain(gain, 0)
+    # Both running results have shapes that keep the loop's reductions within each thread.
+    amax = tl.zeros([ROWS, COLS // 8], tl.float32)
+    total = tl.zeros([16, COLS], tl.float32)
+    for start in range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS):
+        r = start + tl.arange(0, ROWS)
+        tile = _read(source, producer, r, c, KIND)
+        amax = tl.maximum(amax, tl.max(finite_magnitude(tile).reshape(ROWS, COLS // 8, 8), 2))
+        if sums is not None:
+            total += tl.sum(tile.reshape(ROWS // 16, 16, COLS), 0)
+        if gain is not None:
+            _write(tile, frozen, out, out_t, r, c, rows, cols, VIA_FP16)
+    report_amax(tl.max(amax), partials, pending, 0)
+    store_column_sums(sums, total, tl.program_id(1), c, cols)
+    if partials is None:
+        tl.store(scale, divide(1.0, frozen), tl.program_id(0) + tl.program_id(1) == 0)
+
+
+@triton.jit(do_not_specialize=["rows", "groups"])
+def cast_tensor_second(
+    x: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    producer: tl.tuple,
+    out: tl.tensor,
+    out_t: tl.tensor,
+    scale: tl.tensor,
+    gain: tl.tensor,
+    pending: tl.tensor,
+    partials: tl.tensor,
+    sums: tl.tensor,
+    KIND: tl.constexpr,
+    VIA_FP16: tl.constexpr,
+    column_sum: tl.tensor,
+    groups: tl.tensor,
+    floor: tl.tensor,
+    LARGEST: tl.constexpr,
+) -> None:
+    source = (x, row_stride, col_stride, rows, cols)
+    strips = tl.cdiv(cols, COLS)
+    chosen, recast = settle_gain(partials, groups * strips, gain, pending, floor, LARGEST, 0)
+    tl.store(scale, divide(1.0, chosen), tl.program_id(0) == 0)
+    finish_column_sums(sums, column_sum, groups, cols)
+    if recast:
+        for index in range(tl.program_id(0), tl.cdiv(rows, ROWS) * strips, tl.num_programs(0)):
+            r = index // strips * ROWS + tl.arange(0, ROWS)
+            c = index % strips * COLS + tl.arange(0, COLS)
+            _write(
+                _read(source, producer, r, c, KIND), chosen, out, out_t, r, c, rows, cols, VIA_FP16
+            )
+
+
+def cast(x: Tensor, out: Cast, delayed: Delayed | None, producer: Producer | None) -> None:
+    rowwise, columnwise, column_sum = out
+    either = rowwise or columnwise
+    assert either is not None
+    rows, cols = x.shape
+    target = target_of(x)
+    strips, groups, programs = guard.grids(rows, cols, ROWS.value, COLS.value, target)
+    gain, pending, window = delayed or (None, None, 0.0)
+    two_passes = gain is None or window > 0
+    sums = None if column_sum is None else x.new_empty((groups, cols), dtype=float32)
+    shared = (
+        *(x, *x.stride(), rows, cols, None if producer is None else _arguments(producer)),
+        *(rowwise and rowwise.data, columnwise and columnwise.data, either.scales, gain, pending),
+        x.new_empty((strips * groups,), dtype=float32) if two_passes else None,
+        *(sums, producer and producer.kind, target.arch == 89),
+    )
+    launch(cast_tensor_first, (strips, groups), x, *shared, num_warps=WARPS, enable_fp_fusion=False)
+    if two_passes:
+        largest = either.scheme.largest
+        own = (column_sum, groups, largest / window if window else 0.0, largest)
+        launch(
+            cast_tensor_second,
+            (programs,),
+            x,
+            *shared,
+            *own,
+            num_warps=WARPS,
+            enable_fp_fusion=False,
+        )
+    else:
+        guard.sum_parts(sums, column_sum)
+
+
+def _arguments(producer: Producer) -> tuple[Tensor | int | None, ...]:
+    if producer.kind == "swiglu":
+        (up,) = producer.tensors
+        assert up is not None
+        return up, *up.stride()
+    return tuple(None if tensor is None else tensor.contiguous() for tensor in producer.tensors)

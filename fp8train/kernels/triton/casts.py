@@ -1,0 +1,34 @@
+"""Choosing the cast kernel for a scheme."""
+
+import torch
+from torch import Tensor
+
+from fp8train.formats import Scheme
+from fp8train.kernels.interface import Cast, Delayed, Producer, allocate_cast
+from fp8train.kernels.triton import cast_block, cast_nvfp4, cast_row, cast_tensor
+
+
+def cast(
+    x: Tensor,
+    rowwise: Scheme | None,
+    columnwise: Scheme | None,
+    delayed: Delayed | None,
+    counter: Tensor | None,
+    column_sum: bool,
+    producer: Producer | None,
+) -> Cast:
+    if column_sum and (not x.is_contiguous() or x.data_ptr() % 16):
+        # The order of a sum follows the layout that a tile is loaded in, and must not vary.
+        x = x.clone(memory_format=torch.contiguous_format)
+    out = allocate_cast(x, rowwise, columnwise, column_sum)
+    scheme = rowwise or columnwise
+    assert scheme is not None
+    if scheme.kind == "tensor":
+        cast_tensor.cast(x, out, delayed, producer)
+    elif scheme.kind == "nvfp4":
+        cast_nvfp4.cast(x, out, delayed, counter)
+    elif scheme.kind == "row":
+        cast_row.cast(x, out)
+    else:
+        cast_block.cast(x, out)
+    return out

@@ -1,0 +1,76 @@
+"""`a [M, K] @ b [N, K].T` with fp32 scales per 1×128 or 128×128 block, stored column-major.
+
+Each step of 128 along K is multiplied alone, scaled, and added in fp32. Programs walk the tiles
+as in `gemm_dense`. No tile is wider than 128, so a square block's scale is one number.
+"""
+
+import triton
+import triton.language as tl
+
+from fp8train.kernels.triton.gemm_parts import epilogue, load_operand, tile_origin
+
+
+@triton.jit
+def _step_scales(
+    scales: tl.tensor,
+    step: tl.tensor,
+    top: tl.tensor,
+    rows: tl.tensor,
+    HEIGHT: tl.constexpr,
+    SQUARE: tl.constexpr,
+) -> tl.tensor:
+    """One scale per row of the tile."""
+    r = top + tl.arange(0, HEIGHT)
+    if SQUARE:
+        pointers = scales + step * tl.cdiv(rows, 128) + r // 128
+    else:
+        pointers = scales + tl.cast(step, tl.int64) * rows + r
+    return tl.load(pointers, r < rows, other=0.0)
+
+
+@triton.jit(do_not_specialize=["M", "steps"])
+def gemm_blockwise(
+    a: tl.tensor,
+    a_stride: tl.tensor,
+    a_scales: tl.tensor,
+    b: tl.tensor,
+    b_stride: tl.tensor,
+    b_scales: tl.tensor,
+    out: tl.tensor,
+    extras: tl.tuple,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    steps: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA_STORE: tl.constexpr,
+    ARCH: tl.constexpr,
+    A_SQUARE: tl.constexpr,
+    B_SQUARE: tl.constexpr,
+) -> None:
+    tl.static_assert(BLOCK_K == 128 and BLOCK_N <= 128)
+    tl.assume(steps > 0)
+    programs = tl.num_programs(0)
+    tiles = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N)
+    finished = tl.program_id(0)
+    for index in tl.range(tl.program_id(0), tiles, programs, flatten=a_stride is None):
+        top, left = tile_origin(index, M, N, BLOCK_M, BLOCK_N)
+        acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for step in range(steps):
+            x = load_operand(a, a_stride, top, step * BLOCK_K, M, K, BLOCK_M, BLOCK_K)
+            y = load_operand(b, b_stride, left, step * BLOCK_K, N, K, BLOCK_N, BLOCK_K)
+            down = _step_scales(a_scales, step, top, M, BLOCK_M, A_SQUARE)
+            if B_SQUARE:
+                # Read as a vector, which the pipeliner prefetches; a scalar load it would not.
+                same = tl.zeros([BLOCK_M], tl.int32) + left // 128
+                factor = (down * tl.load(b_scales + step * tl.cdiv(N, 128) + same))[:, None]
+            else:
+                factor = (
+                    down[:, None] * _step_scales(b_scales, step, left, N, BLOCK_N, False)[None, :]
+                )
+            acc += tl.dot(x, y.T) * factor
+        top, left = tile_origin(finished, M, N, BLOCK_M, BLOCK_N)
+        finished += programs
+        epilogue(acc, out, None, None, extras, top, left, M, N, "none", TMA_STORE, ARCH == 89)

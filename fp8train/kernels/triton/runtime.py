@@ -1,0 +1,91 @@
+"""Where kernels run: a real GPU, the interpreter, or a GPU that is only compiled for."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from fp8train.kernels import backends
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+if INTERPRETED:
+    from fp8train.kernels.triton import interpreter
+
+    interpreter.install()
+
+
+class Target(NamedTuple):
+    arch: int  # the compute capability, as in sm_90
+    processors: int
+    shared_bytes: int  # the most that one program may use
+
+
+TARGETS = {
+    "sm_89": Target(89, 142, 101_376),
+    "sm_90": Target(90, 132, 232_448),
+    "sm_100": Target(100, 148, 232_448),
+    "sm_120": Target(120, 170, 101_376),
+}
+
+# The interpreter plays a Hopper so small that persistent programs loop even on small inputs.
+_pretended: Target | None = TARGETS["sm_90"]._replace(processors=3) if INTERPRETED else None
+
+
+@contextlib.contextmanager
+def pretend(target: Target) -> Iterator[None]:
+    """Choose kernels and tiles as if on `target`."""
+    global _pretended
+    previous, _pretended = _pretended, target
+    try:
+        yield
+    finally:
+        _pretended = previous
+        backends.resolve.cache_clear()
+
+
+def target_of(tensor: Tensor) -> Target:
+    return _pretended or _gpu(tensor.get_device())
+
+
+@functools.cache
+def _gpu(index: int) -> Target:
+    gpu = torch.cuda.get_device_properties(index)
+    arch = gpu.major * 10 + gpu.minor
+    return Target(arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+def check_device(device: torch.device) -> None:
+    if INTERPRETED and device.type != "cpu":
+        raise RuntimeError(
+            f"with TRITON_INTERPRET=1, backend 'triton' takes CPU tensors, not {device}"
+        )
+    if _pretended is None and (reason := backends.why_no_fp8(device)):
+        raise RuntimeError(
+            f"backend 'triton' cannot run here: {reason}. Use backend='reference', or set "
+            "TRITON_INTERPRET=1 before Python starts to interpret the kernels on a CPU"
+        )
+
+
+def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options: Any) -> None:
+    """Launch on the device of `on`. Triton itself always uses the current device."""
+    if on.is_cuda and on.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(on.device):
+            kernel.run(*args, grid=grid, warmup=False, **options)
+    else:
+        kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+def address_table(rows: Sequence[Sequence[int]], like: Tensor) -> Tensor:
+    """An int64 table through which one launch reaches many tensors."""
+    table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=like.is_cuda)
+    return table.to(like.device, non_blocking=True)
+
+
+def reaching(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Tell the interpreter's bounds check which tensors an address table points at."""
+    return interpreter.allow(tensors) if INTERPRETED else contextlib.nullcontext()
