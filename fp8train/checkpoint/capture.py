@@ -1,5 +1,6 @@
 """A live model as `Contents`. A sharded one is gathered to rank 0, a tensor at a time."""
 
+import dataclasses
 import functools
 import sys
 import warnings
@@ -15,13 +16,14 @@ from fp8train.checkpoint import native
 from fp8train.checkpoint.container import why_unstorable
 from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Layer, Plain, Record
 from fp8train.checkpoint.files import Location, PathLike
-from fp8train.formats import Scheme
+from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.kernels.reference.rounding import gain_for
 from fp8train.modules import quantize
 from fp8train.modules.frozen import BUFFERS, FrozenLinear
 from fp8train.modules.linear import Fp8Linear, plain_name
 from fp8train.modules.selection import features
 from fp8train.recipes import Recipe
+from fp8train.recipes.names import RECIPES
 
 Result = TypeVar("Result")
 
@@ -88,17 +90,30 @@ def static_input(recipe: Recipe, history: Tensor | None) -> float | None:
 
 
 def quantizing(
-    master: Callable[[], Tensor],
-    shape: tuple[int, int],
-    recipe: Recipe,
-    backend: str,
-    **notes: Any,
+    weight: Plain, recipe: Recipe, backend: str = "auto", transposed: bool = False, **notes: Any
 ) -> Layer:
-    """A layer that quantizes `master()` when it is read."""
-    scheme = recipe.scheme("weight")
+    """A layer that quantizes `weight` when it is read."""
+
+    def master() -> Tensor:
+        return weight.read().t() if transposed else weight.read()
+
+    def read() -> QuantizedTensor:
+        matrix = master()
+        # All backends cast alike, and a model may rest on the CPU, where only one runs.
+        return quantize(matrix, recipe, backend=backend if matrix.is_cuda else "reference")
+
+    scheme, (rows, cols) = recipe.scheme("weight"), weight.shape[:: -1 if transposed else 1]
     stored = Scheme(scheme.kind, scheme.element, scheme.block_rows)
-    record = Record(stored, shape, recipe.to_dict(), **notes)
-    return Layer(record, lambda: quantize(master(), recipe, backend=backend), master)
+    return Layer(Record(stored, (rows, cols), recipe.to_dict(), transposed, **notes), read, master)
+
+
+def saved_recipe(fields: Mapping[str, Any]) -> Recipe | None:
+    """The recipe of `Recipe.to_dict`, less its amax rule, which a file holds by name only."""
+    kind = RECIPES.get(str(fields.get("name")))
+    if kind is None:
+        return None
+    known = {field.name for field in dataclasses.fields(kind)} - {"amax_rule"}
+    return kind(**{name: value for name, value in fields.items() if name in known})
 
 
 @torch.no_grad()
@@ -205,15 +220,7 @@ def _layer(
         )
         return None
     transposed, slot = hasattr(module, "nf"), module._casters["input"].slot
-    shape = (
-        tuple(state[key].shape) if key in state else features(module)[:: 1 if transposed else -1]
-    )
-    return quantizing(
-        lambda: fetch(key).t() if transposed else fetch(key),
-        (shape[1], shape[0]) if transposed else (shape[0], shape[1]),
-        module.recipe,
-        # State may rest on the CPU, where only the reference runs; all backends cast alike.
-        "reference" if module._device().type == "cpu" else module.backend,
-        transposed=transposed,
-        static_input=static_input(module.recipe, None if slot is None else slot.history),
-    )
+    shape = state[key].shape if key in state else features(module)[:: 1 if transposed else -1]
+    weight = Plain(next(module.parameters()).dtype, tuple(shape), functools.partial(fetch, key))
+    static = static_input(module.recipe, None if slot is None else slot.history)
+    return quantizing(weight, module.recipe, module.backend, transposed, static_input=static)

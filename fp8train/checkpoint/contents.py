@@ -99,7 +99,7 @@ class Contents:
     entries: dict[str, Entry]  # by state-dict key
     tied: dict[str, str] = field(default_factory=dict)  # further keys of those entries
     files: list[Location] = field(default_factory=list)
-    config: dict[str, Any] | None = None  # a Hugging Face folder's config.json
+    folder: Location | None = None  # where its config.json lies, if it has one
     verify: Callable[[], int] = lambda: 0  # checks all checksums, and counts them
 
     @property

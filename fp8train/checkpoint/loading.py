@@ -1,7 +1,6 @@
 """Filling a model, or a state dict, from any source."""
 
 import copy
-import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -30,8 +29,7 @@ from fp8train.modules.classes import own_class
 from fp8train.modules.frozen import FrozenLinear, freeze
 from fp8train.modules.linear import Fp8Linear, plain_name
 from fp8train.modules.selection import is_conv1d
-from fp8train.recipes import Recipe, resolve
-from fp8train.recipes.names import RECIPES
+from fp8train.recipes import Recipe
 
 
 def load_dequantized(path: PathLike, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
@@ -171,11 +169,9 @@ def _layers_to_freeze(
 
 
 def _recipe(record: Record, module: nn.Module, where: str = "") -> Recipe:
-    """The saved recipe, less the fields that only training reads and a file cannot hold."""
     name, own = record.recipe.get("name"), getattr(module, "recipe", None)
-    if name in RECIPES:
-        known = {field.name for field in dataclasses.fields(RECIPES[name])} - {"amax_rule"}
-        return resolve({"name": name, **{k: v for k, v in record.recipe.items() if k in known}})
+    if (recipe := capture.saved_recipe(record.recipe)) is not None:
+        return recipe
     if isinstance(own, Recipe) and own.name == name:
         return own
     raise ValueError(f"{where} has the unknown recipe {name!r}; convert the model with it first")

@@ -1,11 +1,77 @@
-"""Opening any source."""
+"""Opening any source, by what its metadata says that it is."""
 
-from fp8train.checkpoint import native
-from fp8train.checkpoint.container import open_shards
+from typing import Any
+
+from fp8train.checkpoint import native, seal, training_state
+from fp8train.checkpoint.container import Shard, open_shards, parse_json
 from fp8train.checkpoint.contents import Contents
-from fp8train.checkpoint.files import Location, PathLike
+from fp8train.checkpoint.files import INDEX, SUFFIX, Location, PathLike
+from fp8train.checkpoint.foreign import comfyui, compressed_tensors, deepseek, modelopt
+from fp8train.checkpoint.foreign.reader import Reader
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 def open_source(path: PathLike) -> Contents:
-    file = Location.of(path)
-    return native.read(file, open_shards(file))
+    """A native file, a Lightning checkpoint, or another library's file or folder."""
+    given = Location.of(path)
+    file = _weights_in(given) if given.is_dir() else given
+    if file.is_file() and training_state.is_pickle(file):
+        return training_state.pickled_model(file)
+    shards = open_shards(file)
+    if any(seal.KEY in shard.metadata for shard in shards):
+        if len(shards) == 1 and seal.unseal(shards[0]).get("kind") == training_state.KIND:
+            return training_state.stored_model(shards[0])
+        contents = native.read(file, shards)
+        if file is not given and (given / CONFIG).is_file():
+            contents.folder = given
+        return contents
+    config = _json(file.parent / CONFIG)
+    contents = _foreign(Reader(str(given), shards), shards, config or {}, file.parent)
+    contents.files = [shard.file for shard in shards]
+    contents.folder = file.parent if config else None
+    return contents
+
+
+def _weights_in(folder: Location) -> Location:
+    names = [name for name in folder.names() if not name.startswith(".")]
+    indexed = [name.removesuffix(INDEX) for name in names if name.endswith(SUFFIX + INDEX)]
+    found = indexed or [name for name in names if name.endswith(SUFFIX)]
+    if WEIGHTS in names or WEIGHTS in found:
+        return folder / WEIGHTS
+    if any(name.endswith(".distcp") for name in names):
+        raise ValueError(f"{folder} is a sharded checkpoint; name the .fp8.safetensors beside it")
+    if len(found) != 1 or "-of-0" in found[0]:
+        listed = ", ".join(found[:4]) or "no safetensors file"
+        raise ValueError(
+            f"{folder} has neither {WEIGHTS} nor its index; name one file (it holds {listed})"
+        )
+    return folder / found[0]
+
+
+def _json(file: Location) -> dict[str, Any] | None:
+    return parse_json(file.read(), file) if file.is_file() else None
+
+
+def _foreign(
+    reader: Reader, shards: list[Shard], config: dict[str, Any], folder: Location
+) -> Contents:
+    if comfyui.is_marked(reader, shards):
+        return comfyui.read(reader, shards)
+    text = config.get("text_config")
+    found = config.get("quantization_config") or config.get("compression_config")
+    found = found or (text.get("quantization_config") if isinstance(text, dict) else None)
+    method = str(found.get("quant_method", "") if isinstance(found, dict) else found).lower()
+    if isinstance(found, dict) and method.replace("_", "-") == compressed_tensors.NAME:
+        return compressed_tensors.read(reader, found)
+    if isinstance(found, dict) and method == "fp8":
+        return deepseek.read(reader, found)
+    if (own := _json(folder / MODELOPT_CONFIG)) is not None:
+        return modelopt.read(reader, own)
+    if isinstance(found, dict) and method.startswith(modelopt.NAME):
+        return modelopt.read(reader, found)
+    if found:
+        raise reader.unsupported("quant_method", method)
+    return reader.finish("unquantized")

@@ -1,0 +1,233 @@
+"""Writing a folder that transformers and servers load as it is."""
+
+import dataclasses
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8train.checkpoint import capture, huggingface, native, serving
+from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Entry, Layer, Plain
+from fp8train.checkpoint.files import Location, PathLike
+from fp8train.checkpoint.foreign import compressed_tensors, deepseek
+from fp8train.checkpoint.huggingface import Base
+from fp8train.checkpoint.sources import open_source
+from fp8train.modules.selection import choose
+from fp8train.recipes import Recipe, RecipeLike, resolve
+
+FORMATS = (compressed_tensors.NAME, deepseek.NAME, "bf16")
+
+# For a source in high precision. Neither needs a history.
+_DEFAULT_RECIPES = {compressed_tensors.NAME: "rowwise", deepseek.NAME: "blockwise"}
+
+
+def export(
+    model_or_path: nn.Module | PathLike,
+    out_dir: PathLike,
+    *,
+    format: str = "compressed-tensors",
+    base: PathLike | None = None,
+    recipe: RecipeLike | None = None,
+    force: bool = False,
+    shard_size: int = SHARD_SIZE,
+) -> None:
+    """Write a Hugging Face folder in the format "compressed-tensors", "deepseek" or "bf16".
+
+    The source is a model, or whatever `load` reads. `base`, a folder or a name on the Hub, gives
+    the config and tokenizer that the source lacks. `recipe` quantizes the weights afresh. Whatever
+    had to change on the way is reported as a warning. If the model holds DTensors, every rank must
+    call this.
+    """
+    chosen = format.strip().lower().replace("_", "-") if isinstance(format, str) else format
+    if chosen not in FORMATS:
+        raise ValueError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
+    if recipe is not None and chosen == "bf16":
+        raise ValueError("the bf16 format quantizes nothing, so it takes no recipe")
+    own = None if recipe is None else resolve(recipe)
+    job = _Export(Location.of(out_dir), chosen, own, force, shard_size)
+    if isinstance(model_or_path, nn.Module):
+        model = model_or_path
+        capture.with_contents(model, lambda c: job.run(c, huggingface.base_of(model, base), base))
+    else:
+        job.run(open_source(model_or_path), None, base)
+    for text, names in job.notes.items():
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        warnings.warn(f"{', '.join(names[:3])}{more}: {text}", stacklevel=2)
+
+
+@dataclasses.dataclass
+class _Export:
+    out: Location
+    format: str
+    recipe: Recipe | None
+    force: bool
+    shard_size: int
+    notes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def note(self, text: str, name: str) -> None:
+        self.notes.setdefault(text, []).append(name.removesuffix(".weight"))
+
+    def run(self, source: Contents, base: Base | None, given: PathLike | None) -> None:
+        if base is None:
+            folder = huggingface.locate(given) if given else source.folder
+            if folder is None:
+                raise ValueError(
+                    f"{source.origin} has no Hugging Face config; pass --base (base=) with the "
+                    "folder or the name of the model that it was trained from"
+                )
+            base = huggingface.base_in(folder)
+        huggingface.check_output(self.out, [*source.files, source.folder, base.folder], self.force)
+        model = huggingface.skeleton(base)
+        contents = self._arrange(self._within(source, model), model)
+        if not base.has_tokenizer:
+            self.note("has no tokenizer, since the base has none; see --base", str(self.out))
+        if self.format == "bf16":
+            contents.entries = {k: _in_bf16(k, v, model) for k, v in contents.entries.items()}
+        else:
+            base.config["quantization_config"] = self._quantize(contents, model)
+        # Loaders decompress MXFP8 and NVFP4 to bf16, and FP8 kernels write 16-bit results.
+        dtype = base.config.pop("torch_dtype", base.config.get("dtype"))
+        halves = all(not layer.record.scheme.swizzled for layer in contents.layers.values())
+        halves = halves and dtype == "float16" and self.format != "bf16"
+        base.config["dtype"] = base.config["torch_dtype"] = "float16" if halves else "bfloat16"
+        naming = deepseek.tensor_names if self.format == deepseek.NAME else native.tensor_names
+        huggingface.write_folder(contents, self.out, base, self.shard_size, naming)
+
+    def _within(self, source: Contents, model: Any) -> Contents:
+        """The part of the source that is `model`, under the model's own names."""
+        contents = source.beneath(source.prefix_for(list(model.state_dict())))
+        identity = capture.identities(model)
+        found = {identity.get(key) for key in contents.all_keys()}
+        missing = [key for key in model.state_dict() if identity[key] not in found]
+        if missing and source.format == "unquantized" and source.folder and source.folder.is_local:
+            # Only transformers knows the older names that published folders use.
+            loaded, info = type(model).from_pretrained(source.folder.path, output_loading_info=True)
+            if not info["missing_keys"]:
+                return capture.with_contents(loaded, lambda whole: whole)
+        if missing:
+            adapted = any(".base_layer." in key for key in source.entries)
+            advice = "merge its adapters first" if adapted else "pass the base that it was built on"
+            raise ValueError(
+                f"{source.origin}: tensor {missing[0]!r} of {type(model).__name__} is missing "
+                f"({len(missing)} in all); {advice}"
+            )
+        return contents
+
+    def _arrange(self, source: Contents, model: Any) -> Contents:
+        """Each of the model's tensors once, with the model's ties and not the source's."""
+        state, identity, keys = model.state_dict(), capture.identities(model), source.all_keys()
+        for key in keys:
+            if key not in state:
+                self.note(f"left out, since {type(model).__name__} has no such tensor", key)
+        ties = defaultdict(list)
+        for key in state:
+            ties[identity[key]].append(key)
+        entries, present = {}, set(keys)
+        for tied in ties.values():
+            held = [key for key in tied if key in present]
+            apart = len({source.owner(key) for key in held}) > 1
+            for key, name in zip(held if apart else tied[:1], held, strict=False):
+                entry = source.entries[source.tied.get(name, name)]
+                if len(tied) > 1:
+                    entry = source.entries[source.owner(name)]
+                    entry = _in_bf16(key, entry, model) if isinstance(entry, Layer) else entry
+                if entry.shape != state[key].shape:
+                    raise ValueError(
+                        f"{source.origin}: tensor {name!r} has shape {list(entry.shape)}, but the "
+                        f"config gives {list(state[key].shape)}; pass a base whose config fits"
+                    )
+                entries[key] = entry
+            for key in held if len(tied) > 1 and self.format != "bf16" else ():
+                if isinstance(source.entries.get(key), Layer):
+                    self.note("written in high precision, since it is tied", key)
+        return Contents(source.origin, source.format, entries)
+
+    def _quantize(self, contents: Contents, model: Any) -> dict[str, Any]:
+        """Bring `contents` to what the format can hold, and return its `quantization_config`."""
+        modules = capture.modules_by_weight(model)
+        if self.recipe is not None or not contents.layers:
+            self._apply_recipe(contents, model)
+        for key, layer in contents.layers.items():
+            _check_layer(self.format, key, layer, modules[key])
+        serving.keep_servable(contents, self.note)
+        records = {k.removesuffix(".weight"): v.record for k, v in contents.layers.items()}
+        _check_model(records, model)
+        for name, record in records.items():
+            kind, untrained = (
+                record.scheme.kind,
+                record.recipe.get("name") in ("delayed", "current"),
+            )
+            if record.static_input is None and (untrained or kind == "nvfp4"):
+                how = "stay in high precision" if kind == "nvfp4" else "are dynamic, per token"
+                self.note(f"no history gives a static input scale, so activations {how}", name)
+        linears = (key for key, module in modules.items() if isinstance(module, nn.Linear))
+        rest = [name for key in linears if (name := key.removesuffix(".weight")) not in records]
+        if self.format == deepseek.NAME:
+            return deepseek.config_for(rest)
+        return compressed_tensors.config_for(records, rest)
+
+    def _apply_recipe(self, contents: Contents, model: Any) -> None:
+        recipe, entries = self.recipe or resolve(_DEFAULT_RECIPES[self.format]), contents.entries
+        if self.recipe is None:
+            self.note(f"not quantized, so the {recipe.name} recipe is applied", contents.origin)
+        if not contents.layers:
+            for choice in choose(model, recipe, None, None, {}, 0):
+                key = capture.weight_key(choice.name)
+                if choice.recipe is not None and isinstance(weight := entries.get(key), Plain):
+                    entries[key] = capture.quantizing(weight, recipe)
+            return
+        for key, layer in contents.layers.items():
+            old, new = layer.record, recipe.scheme("weight")
+            if layer.master is None:
+                if (old.scheme.kind, old.scheme.element) == (new.kind, new.element):
+                    continue
+                self.note(f"requantized from {old.scheme.kind} to {new.kind}: rounded twice", key)
+            static = old.static_input if old.scheme.kind == new.kind else None
+            weight = layer.unquantized(torch.float32, master=True)
+            entries[key] = capture.quantizing(
+                weight, recipe, transposed=old.transposed, static_input=static
+            )
+
+
+def _in_bf16(key: str, entry: Entry, model: Any) -> Plain:
+    if isinstance(entry, Layer):
+        return entry.unquantized(torch.bfloat16, master=True)
+    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    if not entry.dtype.is_floating_point or any(name in key for name in exact):
+        return entry
+    return Plain(torch.bfloat16, entry.shape, lambda: entry.read().to(torch.bfloat16))
+
+
+def _check_layer(format: str, key: str, layer: Layer, module: nn.Module) -> None:
+    """Refuse what transformers would fail on, or load as garbage."""
+    scheme, (rows, cols) = layer.record.scheme, layer.record.shape
+    if not isinstance(module, nn.Linear):
+        problem = f"loaders quantize only nn.Linear, and this is a {type(module).__name__}"
+        remedy = "--format bf16"
+    elif scheme.element == "e5m2":
+        problem, remedy = "loaders read no E5M2 weights", "--recipe rowwise"
+    elif format == deepseek.NAME and scheme.kind != "block":
+        problem = f"the format holds 128×128 blocks, and this layer's scheme is {scheme.kind}"
+        remedy = "--format compressed-tensors, or --recipe blockwise"
+    elif scheme.block_cols and cols % scheme.block_cols:
+        problem = f"its {cols} inputs are not a multiple of the {scheme.block_cols} in a block"
+        remedy = "--format compressed-tensors with --recipe rowwise"
+    elif format == deepseek.NAME and rows % 128:
+        problem = f"its {rows} outputs are not a multiple of the 128 in a block"
+        remedy = "--format compressed-tensors"
+    else:
+        return
+    raise ValueError(f"tensor {key!r} cannot be exported as {format}: {problem}; use {remedy}")
+
+
+def _check_model(records: dict[str, Any], model: Any) -> None:
+    if not records:
+        raise ValueError("no layer can stay quantized in a server; use --format bf16")
+    for key, parameter in model.named_parameters():
+        if ".experts." in key and parameter.dim() == 3:
+            raise ValueError(
+                f"tensor {key!r} holds stacked experts, which are not quantized, while servers "
+                "would take them to be; use --format bf16"
+            )

@@ -1,0 +1,49 @@
+"""Turning another library's checkpoint into a native file or a high-precision folder."""
+
+import torch
+
+from fp8train.checkpoint import files, huggingface, native
+from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Layer
+from fp8train.checkpoint.files import Location, PathLike
+from fp8train.checkpoint.sources import open_source
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16}
+
+
+def import_checkpoint(
+    source: PathLike,
+    out: PathLike,
+    *,
+    dequantize: bool = False,
+    force: bool = False,
+    shard_size: int = SHARD_SIZE,
+) -> Contents:
+    """Write `source` as the native file `out`, or dequantized as the folder `out`."""
+    contents, target = open_source(source), Location.of(out)
+    if not contents.layers:
+        raise ValueError(
+            f"{contents.origin} has no quantized layer; to quantize it, use fp8train export"
+        )
+    if dequantize:
+        _write_dequantized(contents, target, force, shard_size)
+        return contents
+    existing, sources = files.parts(target), [Location.of(source), *contents.files]
+    if any(part.is_same(file) for part in (target, *existing) for file in sources):
+        raise ValueError(f"{target} is the source; write to another file")
+    if existing and not force and not target.is_dir():
+        raise FileExistsError(f"{existing[0]} exists; pass --force to replace it")
+    native.write(contents, target, shard_size)
+    return contents
+
+
+def _write_dequantized(contents: Contents, out: Location, force: bool, shard_size: int) -> None:
+    """Weights take the dtype of the source's config, or else bf16."""
+    huggingface.check_output(out, [*contents.files, contents.folder], force)
+    base = None if contents.folder is None else huggingface.base_in(contents.folder)
+    config = {} if base is None else base.config
+    dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.bfloat16)
+    whole = Contents(contents.origin, "unquantized", {})
+    for key in contents.all_keys():
+        entry = contents.entries[contents.owner(key)]
+        whole.entries[key] = entry.unquantized(dtype) if isinstance(entry, Layer) else entry
+    huggingface.write_folder(whole, out, base, shard_size)
