@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,6 +22,8 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str,
         if isinstance(source, Mapping):
             return _plain(source)
         text = read_text(source, "config")
+        if text.lstrip().startswith("{"):  # JSON may be indented with tabs, and YAML may not
+            text = re.sub(r"(?m)^\s+", lambda indent: indent[0].replace("\t", " "), text)
         root = yaml.compose(text, yaml.SafeLoader)
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise ValueError(f"{label} must hold lines of the form 'key: value'")
@@ -31,10 +34,23 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str,
         raise ValueError(f"{label}, key {error.full_key!r}: {_first_line(error)}") from None
 
 
+def to_yaml(values: Mapping[str, Any]) -> str:
+    """Text that `read_config` reads back as `values`."""
+
+    def escaped(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: escaped(item) for key, item in value.items()}
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    return OmegaConf.to_yaml(escaped(values))
+
+
 def parse_value(key: str, text: str) -> Any:
     """The value of `key=text` on a command line, read as it would be in a file."""
+    # The shell has taken the quotes off a pattern, whose leading * YAML would read as an alias.
+    quoted = re.sub(r"(^|[\[{,]\s*)(\*[^\s,:'\]}]*)(?=\s*(?:[,:\]}]|$))", r"\1'\2'", text)
     try:
-        return _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
+        return _plain(OmegaConf.from_dotlist([f"value={quoted}"]))["value"]
     except (yaml.YAMLError, OmegaConfBaseException):
         raise ValueError(f"cannot read {key}={text} as YAML; put text in quotes") from None
 
@@ -62,7 +78,9 @@ def _plain(value: Any) -> Any:
 def _yaml_fault(error: yaml.YAMLError) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return _first_line(error)
-    return f"line {error.problem_mark.line + 1}: {error.problem}"
+    alias = "alias" in f"{error.context} {error.problem}"
+    hint = "; a pattern that starts with * needs quotes" if alias else ""
+    return f"line {error.problem_mark.line + 1}: {error.problem}{hint}"
 
 
 def _first_line(error: Exception) -> str:

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import lightning.pytorch as pl
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from fp8train.callback import state
 from fp8train.callback.health import HealthLog
@@ -15,6 +14,7 @@ from fp8train.callback.strategy import StrategyHooks
 from fp8train.config_files import check_keys, read_config
 from fp8train.kernels import backends
 from fp8train.modules import attach, convert
+from fp8train.modules.ranks import Attachment
 from fp8train.modules.report import ConversionReport
 from fp8train.modules.selection import Patterns
 from fp8train.recipes import RecipeLike, resolve
@@ -66,7 +66,7 @@ class FP8Callback(pl.Callback):
         self.report: ConversionReport | None = None
         self._module: pl.LightningModule | None = None  # set once it is converted
         self._waiting_state: Mapping[str, Any] | None = None
-        self._attached: dict[Optimizer, RemovableHandle] = {}
+        self._attached: dict[Optimizer, Attachment] = {}
         self._health: HealthLog | None = None
 
     @classmethod
@@ -110,6 +110,8 @@ class FP8Callback(pl.Callback):
             self._detach()
             for optimizer in trainer.optimizers:
                 self._attached[optimizer] = attach(pl_module, optimizer)
+                # Now, since `toggle_optimizer` makes the other optimizers' layers look frozen.
+                self._attached[optimizer].layers()
 
     def on_train_batch_end(
         self,

@@ -11,9 +11,14 @@ from fp8train.modules.linear import fp8_layers
 
 
 def capture(module: nn.Module) -> dict[str, Any]:
-    """The scale state, which carries its own version, and each layer's recipe by name."""
-    scales = {key: tensor.cpu() for key, tensor in fp8_state_dict(module).items()}
-    return {"scales": scales, "recipes": _recipes(module)}
+    """The scale state, which carries its own version, and what an export needs of each layer."""
+    layers = fp8_layers(module)
+    return {
+        "scales": {key: tensor.cpu() for key, tensor in fp8_state_dict(module).items()},
+        "recipes": _recipes(module),
+        "fields": {name: layer.recipe.to_dict() for name, layer in layers.items()},
+        "transposed": [name for name, layer in layers.items() if hasattr(layer, "nf")],
+    }
 
 
 def restore(module: nn.Module, saved: Mapping[str, Any]) -> None:

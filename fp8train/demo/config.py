@@ -1,14 +1,12 @@
 """The settings of `fp8train train`: their defaults, how they merge, and what is refused."""
 
 import dataclasses
-import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
-
-from fp8train.config_files import check_keys, parse_value, read_config
+from fp8train.config_files import check_keys, parse_value, read_config, to_yaml
 from fp8train.kernels import backends
 from fp8train.recipes import resolve
 from fp8train.recipes.names import RECIPES
@@ -71,11 +69,7 @@ class Config:
     def to_yaml(self) -> str:
         """Text that `load` reads back as this config."""
         values = {**dataclasses.asdict(self), "recipe": self.recipe or "none"}
-        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True).replace("${", r"\${")
-
-
-# On a command line these are taken as typed, so that out=1e3 names the directory "1e3".
-_PATHS = ("out", "data.path")
+        return to_yaml(values)
 
 
 def load(path: str | None, overrides: Sequence[str] = ()) -> Config:
@@ -86,11 +80,17 @@ def load(path: str | None, overrides: Sequence[str] = ()) -> Config:
     pairs = [word.partition("=")[::2] for word in overrides]
     # `recipe=` replaces the file's recipe whole, so `recipe.margin=` must come after it.
     for key, text in sorted(pairs, key=lambda pair: "." in pair[0]):
-        _set(values, key.strip(), text if key in _PATHS else parse_value(key, text))
+        _set(values, key.strip(), _parse(key.strip(), text))
     config = _build(Config, values)
     config.recipe = _recipe(config.recipe)
     _check_together(config)
     return config
+
+
+def _parse(key: str, text: str) -> Any:
+    """Paths and single patterns are taken as typed, so that out=1e3 names the directory "1e3"."""
+    pattern = key in ("include", "exclude") and not text.startswith(("[", "'", '"'))
+    return text if pattern or key in ("out", "data.path") else parse_value(key, text)
 
 
 def describe_defaults() -> str:
@@ -118,7 +118,7 @@ def _build(kind: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
 
 
 def _checked(spec: dataclasses.Field[Any], key: str, value: Any) -> Any:
-    number = type(value) in (int, float) and math.isfinite(value)
+    number = type(value) in (int, float) and abs(value) <= sys.float_info.max
     if spec.type is Any:
         return value
     if dataclasses.is_dataclass(spec.type):

@@ -53,6 +53,8 @@ class LanguageModel(pl.LightningModule):
         return torch.stack(self.held_out[self.global_rank :: self.config.ranks])
 
     def training_step(self, windows: Tensor) -> Tensor:
+        # The step that Lightning logs under falls one behind when a finished run is extended.
+        self.trainer.fit_loop.epoch_loop._batches_that_stepped = self.global_step
         loss = next_byte_loss(self.model, windows)
         self.log("train_loss", loss, prog_bar=True)
         if self.global_step + 1 == self.config.steps:

@@ -15,13 +15,14 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
 
 from fp8train import checkpoint
 from fp8train.callback import FP8Callback, fp8_files
 from fp8train.demo import directory
 from fp8train.demo.config import Config
 from fp8train.demo.data import load_text
-from fp8train.demo.model import continue_text, next_byte_loss
+from fp8train.demo.model import ByteModel, continue_text, next_byte_loss
 from fp8train.demo.module import LanguageModel
 from fp8train.demo.optimizer import MAX_GRAD_NORM
 from fp8train.kernels import backends
@@ -46,6 +47,8 @@ def train(config: Config, force: bool = False) -> Result | None:
     with _without_advice():
         trainer = _trainer(config, out)
         if config.recipe is not None:
+            # Fail here, before other ranks are started and the directory is made.
+            convert(_skeleton(config), **_conversion(config))
             backends.resolve(config.backend, trainer.strategy.root_device)
         resumed = out / directory.CHECKPOINT if config.resume else None
         trainer.fit(module, ckpt_path=resumed, weights_only=True)
@@ -66,6 +69,13 @@ def train(config: Config, force: bool = False) -> Result | None:
 def _conversion(config: Config) -> dict[str, Any]:
     names = ("recipe", "include", "exclude", "overrides", "backend", "fuse")
     return {name: getattr(config, name) for name in names}
+
+
+def _skeleton(config: Config) -> nn.Module:
+    shape = config.model
+    with torch.device("meta"):
+        model = ByteModel(shape.width, shape.depth, shape.heads, shape.hidden)
+    return nn.ModuleDict({"model": model})
 
 
 def _trainer(config: Config, out: Path) -> pl.Trainer:
@@ -147,8 +157,10 @@ def _reload(module: LanguageModel, trainer: pl.Trainer, file: Path) -> tuple[flo
     module.to(device).eval()
     if config.recipe is not None:
         file = Path(fp8_files.beside(file))
-        convert(module, **_conversion(config))
-        checkpoint.load(module, file)
+        convert(
+            module, **{**_conversion(config), "fuse": False}
+        )  # a frozen layer keeps its backend
+        checkpoint.load(module, file, frozen=True)
     elif file.is_dir():
         from torch.distributed.checkpoint import state_dict_loader
 
