@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8train.formats import QuantizedTensor, Scheme
+from fp8train.formats.scheme import round_up
 from fp8train.formats.swizzle import swizzled_size
 
 
@@ -106,6 +107,11 @@ class Backend(Protocol):
         """The gradients of `silu(gate) * up` for `gate` and `up`."""
 
 
+def block_scale_stride(rows: int) -> int:
+    """Block scales are column-major, so that TMA fetches those of one step along K as one row."""
+    return round_up(rows, 4)
+
+
 def allocate(scheme: Scheme, rows: int, cols: int, like: Tensor) -> QuantizedTensor:
     """An uninitialised `[rows, cols]` matrix, with the strides that every backend produces."""
     cols = scheme.logical_cols(cols)
@@ -114,8 +120,9 @@ def allocate(scheme: Scheme, rows: int, cols: int, like: Tensor) -> QuantizedTen
     if scheme.swizzled:
         scales = like.new_empty((swizzled_size(*shape),), dtype=scheme.scale_dtype)
     elif scheme.kind == "block":
-        # Column-major, so that the scales of one step along K are adjacent.
-        scales = like.new_empty_strided(shape, (1, shape[0]), dtype=torch.float32)
+        scales = like.new_empty_strided(
+            shape, (1, block_scale_stride(shape[0])), dtype=torch.float32
+        )
     else:
         scales = like.new_empty(shape, dtype=torch.float32)
     gain = like.new_empty((1,), dtype=torch.float32) if scheme.kind == "nvfp4" else None

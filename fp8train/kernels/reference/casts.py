@@ -93,11 +93,11 @@ def _cast_nvfp4(
     gain = (global_gain / rounded).clamp_(max=torch.finfo(torch.float32).max)
     # A block whose scale is 0 or NaN holds zeros.
     values = (blocks * gain[:, :, None]).masked_fill_(~(rounded > 0)[:, :, None], 0.0).flatten(1)
-    uniform = None
+    dither = None
     if q.scheme.stochastic:
         assert counter is not None
-        uniform = noise.uniform(counter, direction, *values.shape)
-    _store(q, to_e2m1(values, uniform), scales)
+        dither = noise.dither(counter, direction, *values.shape)
+    _store(q, to_e2m1(values, dither), scales)
     assert q.global_gain is not None
     q.global_gain.copy_(global_gain)
 

@@ -22,16 +22,16 @@ def _mix(x: Tensor) -> Tensor:
     return x.bitwise_xor_((x >> 16) & 0xFFFF)
 
 
-def uniform(counter: Tensor, direction: int, rows: int, cols: int) -> Tensor:
-    """16-bit uniform numbers that depend on the counter, the direction and the position alone.
+def dither(counter: Tensor, direction: int, rows: int, cols: int) -> Tensor:
+    """Uniform 22-bit integers that depend on the counter, the direction and the position alone.
 
-    One hash serves two adjacent columns, so `cols` is even.
+    One hash gives 16 bits to each of two adjacent columns, so `cols` is even.
     """
     key = _mix(_mix((counter >> 32).int() * 2 + direction) + counter.int())
     row, pair = (torch.arange(n, dtype=torch.int32, device=key.device) for n in (rows, cols // 2))
     bits = _mix(_mix(row + key)[:, None] + pair * _signed(GOLDEN))
     halves = torch.stack([bits, bits >> 16], dim=2).bitwise_and_(0xFFFF)
-    return halves.view(rows, cols).float().add_(0.5).mul_(2.0**-16)
+    return halves.view(rows, cols).bitwise_left_shift_(6).add_(32)
 
 
 def rotate_columns(x: Tensor) -> Tensor:

@@ -40,13 +40,17 @@ def to_fp8(x: Tensor, gain: Tensor | float, dtype: torch.dtype) -> Tensor:
     return scaled.addcmul_(x, x.new_zeros(())).nan_to_num_(math.nan).to(dtype)
 
 
-def to_e2m1(x: Tensor, uniform: Tensor | None) -> Tensor:
-    """Pack finite `x` two codes to a byte, rounding to nearest even or by `uniform` in [0, 1)."""
+def to_e2m1(x: Tensor, dither: Tensor | None) -> Tensor:
+    """Pack finite `x` two codes to a byte, rounding to nearest even or by a 22-bit `dither`."""
     magnitude = x.abs().clamp_(max=6.0)
-    # The codes 0 to 7 step by 0.5 below 2, by 1 below 4 and by 2 from there.
-    binade = (magnitude.view(torch.int32) >> 23).sub_(127).clamp_(min=0)
-    steps = magnitude.mul_((128 - binade).bitwise_left_shift_(23).view(torch.float32))
-    steps = steps.round_() if uniform is None else steps.add_(uniform).floor_()
-    codes = steps.to(torch.int32).add_(binade, alpha=2).to(torch.uint8)
-    codes.add_(x.signbit(), alpha=8)
+    if dither is None:
+        # The codes 0 to 7 step by 0.5 below 2, by 1 below 4 and by 2 from there.
+        binade = (magnitude.view(torch.int32) >> 23).sub_(127).clamp_(min=0)
+        steps = magnitude.mul_((128 - binade).bitwise_left_shift_(23).view(torch.float32))
+        wide = steps.round_().to(torch.int32).add_(binade, alpha=2)
+    else:
+        # With [0, 1) moved to [0.5, 1), the bits count codes from 0.5, with 22 bits of fraction.
+        bits = torch.maximum(magnitude, (magnitude * 0.5).add_(0.5)).view(torch.int32)
+        wide = bits.sub_(0x3F000000).add_(dither).bitwise_right_shift_(22)
+    codes = wide.to(torch.uint8).add_(x.signbit(), alpha=8)
     return codes[:, 0::2] | codes[:, 1::2] << 4

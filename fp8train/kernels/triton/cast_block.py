@@ -1,7 +1,7 @@
 """The casts whose scales are local: blockwise (1×128 or 128×128, fp32) and MXFP8 (1×32, E8M0).
 
 One read of a tile gives both copies. Blockwise scales are stored column-major; MXFP8 scales go
-straight to their swizzled places. Tiles are 128×128, and 64×128 for MXFP8.
+straight to their swizzled places. Tiles are 128×128, and 128×64 for MXFP8.
 """
 
 import torch
@@ -12,18 +12,24 @@ from torch import Tensor
 from fp8train.formats.scheme import ceil_div, round_up
 from fp8train.kernels.interface import Cast
 from fp8train.kernels.triton import guard
-from fp8train.kernels.triton.memory import load_tile, store_column_sums, store_swizzled, store_tile
+from fp8train.kernels.triton.memory import (
+    block_scale_offsets,
+    load_stacked,
+    store_column_sums,
+    store_swizzled,
+    store_tile,
+)
 from fp8train.kernels.triton.numerics import (
     INFINITY_BITS,
-    divide,
     gain_for,
     magnitude_bits,
     nan_like,
     round_to_fp8,
+    scale_for,
 )
 from fp8train.kernels.triton.runtime import launch, target_of
 
-COLS = tl.constexpr(128)
+ROWS = tl.constexpr(128)
 
 
 @triton.jit
@@ -58,17 +64,23 @@ def _scale_blockwise(
     SQUARE: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
 ) -> tl.tensor:
-    step = (left // 128).to(tl.int64)
     if SQUARE:
         amax = tl.max(magnitude_bits(tile)).to(tl.float32, bitcast=True)
         gain = gain_for(amax, 448.0, POWER_OF_TWO)
-        tl.store(scales + step * tl.cdiv(rows, 128) + top // 128, divide(1.0, gain))
+        tl.store(
+            scales + block_scale_offsets(top // 128, left // 128, tl.cdiv(rows, 128)),
+            scale_for(gain, POWER_OF_TWO),
+        )
         scaled = tile * gain
     else:
         amax = tl.max(magnitude_bits(tile), 1).to(tl.float32, bitcast=True)
         gain = gain_for(amax, 448.0, POWER_OF_TWO)
         r = top + tl.arange(0, 128)
-        tl.store(scales + step * rows + r, divide(1.0, gain), r < rows)
+        tl.store(
+            scales + block_scale_offsets(r, left // 128, rows),
+            scale_for(gain, POWER_OF_TWO),
+            r < rows,
+        )
         scaled = tile * gain[:, None]
     return scaled
 
@@ -108,16 +120,16 @@ def cast_block(
     out_t: tl.tensor,
     scales_t: tl.tensor,
     sums: tl.tensor,
-    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
     SCALING: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
-    strips = tl.cdiv(cols, COLS)
+    strips = tl.cdiv(cols, 128) * (128 // COLS)
     down = tl.program_id(0) // strips
     top, left = down * ROWS, tl.program_id(0) % strips * COLS
     c = left + tl.arange(0, COLS)
-    tile = load_tile(x, row_stride, col_stride, top + tl.arange(0, ROWS), c, rows, cols)
+    tile = load_stacked((x, row_stride, col_stride, rows, cols), top, left, ROWS, COLS, 8)
     store_column_sums(sums, tile, down, c, cols)
     if out is not None:
         _cast_rows(tile, out, scales, top, left, rows, cols, SCALING, POWER_OF_TWO, VIA_FP16)
@@ -132,19 +144,20 @@ def cast(x: Tensor, out: Cast) -> None:
     assert either is not None
     scheme, (rows, cols) = either.scheme, x.shape
     if scheme.kind == "mxfp8":
-        scaling, tile_rows = "mxfp8", 64
+        scaling, tile_cols = "mxfp8", 64
     else:
-        scaling, tile_rows = "square" if scheme.block_rows > 1 else "strip", 128
-    down = round_up(rows, 128) // tile_rows  # as far as the swizzled scales' padding goes
+        scaling, tile_cols = "square" if scheme.block_rows > 1 else "strip", 128
+    # The tiles go as far as the swizzled scales' padding does.
+    down, strips = ceil_div(rows, ROWS.value), round_up(cols, 128) // tile_cols
     sums = None if column_sum is None else x.new_empty((down, cols), dtype=torch.float32)
     launch(
         cast_block,
-        (down * ceil_div(cols, COLS.value),),
+        (down * strips,),
         x,
         *(x, *x.stride(), rows, cols),
         *(t for q in (rowwise, columnwise) for t in (q and q.data, q and q.scales)),
-        *(sums, tile_rows, scaling, scheme.power_of_two, target_of(x).arch == 89),
-        num_warps=8,
+        *(sums, tile_cols, scaling, scheme.power_of_two, target_of(x).arch == 89),
+        num_warps=tile_cols // 16,
         enable_fp_fusion=False,
     )
     guard.sum_parts(sums, column_sum)

@@ -1,7 +1,7 @@
 """The NVFP4 cast, its global gains guarded as `guard.py` describes.
 
-One read of a 64×64 tile gives both packed copies, the transposed one optionally rotated, and
-writes the E4M3 block scales straight to their swizzled places.
+One read of a 64×64 tile from memory gives both packed copies, the transposed one optionally
+rotated, and writes the E4M3 block scales straight to their swizzled places.
 """
 
 import triton
@@ -12,68 +12,20 @@ from fp8train.formats.scheme import round_up
 from fp8train.kernels.interface import Cast, Delayed
 from fp8train.kernels.triton import guard
 from fp8train.kernels.triton.guard import finish_column_sums, frozen_gain, report_amax, settle_gain
-from fp8train.kernels.triton.memory import load_tile, store_column_sums, store_swizzled, store_tile
-from fp8train.kernels.triton.noise import rotate_rows, uniform_pairs
-from fp8train.kernels.triton.numerics import (
-    FP32_MAX,
-    divide,
-    e2m1_code,
-    finite_magnitude,
-    magnitude_bits,
-    pack_e2m1,
-    to_fp8,
+from fp8train.kernels.triton.memory import store_column_sums
+from fp8train.kernels.triton.numerics import finite_magnitude
+from fp8train.kernels.triton.nvfp4_tiles import (
+    BLOCKS,
+    TILE,
+    cast_columns,
+    cast_rows,
+    finite_amax,
+    load_columns,
+    load_rows,
 )
 from fp8train.kernels.triton.runtime import launch, target_of
 
-TILE, WARPS = tl.constexpr(64), 4
 LARGEST = tl.constexpr(448.0 * 6.0)
-
-
-@triton.jit
-def _cast_rows(
-    tile: tl.tensor,
-    global_gain: tl.tensor,
-    out: tl.tuple,
-    counter: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    DIRECTION: tl.constexpr,
-    SQUARE: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> None:
-    """`out` is the data, the block scales and the global gain."""
-    COUNT: tl.constexpr = TILE // 16
-    blocks = tile.reshape(TILE, COUNT, 16)
-    bits = tl.max(magnitude_bits(blocks), 2)
-    if SQUARE:
-        squares = tl.max(bits.reshape(COUNT, 16, COUNT), 1, keep_dims=True)
-        bits = squares.broadcast_to(COUNT, 16, COUNT).reshape(TILE, COUNT)
-    sixth = tl.math.div_rn(global_gain, 6.0)
-    scales = to_fp8(bits.to(tl.float32, bitcast=True), sixth, tl.float8e4nv, ARCH == 89)
-    r, c = top + tl.arange(0, TILE), left // 16 + tl.arange(0, COUNT)
-    store_swizzled(out[1], scales.to(tl.uint8, bitcast=True), r, c, rows, tl.cdiv(cols, 16))
-
-    rounded = scales.to(tl.float32)[:, :, None]
-    gain = tl.minimum(divide(global_gain, rounded), FP32_MAX)
-    # A block whose scale is 0 or NaN holds zeros.
-    even, odd = tl.where(rounded > 0.0, blocks * gain, 0.0).reshape(TILE, TILE // 2, 2).split()
-    pairs = left // 2 + tl.arange(0, TILE // 2)
-    if counter is None:
-        packed = pack_e2m1(even, odd, ARCH >= 100)
-    else:
-        for_even, for_odd = uniform_pairs(counter, DIRECTION, r, pairs)
-        packed = (e2m1_code(even, for_even) | (e2m1_code(odd, for_odd) << 4)).to(tl.uint8)
-    store_tile(out[0], packed, r, pairs, rows, tl.cdiv(cols, 32) * 16)
-
-
-@triton.jit
-def _transposed(tile: tl.tensor, ROTATE: tl.constexpr) -> tl.tensor:
-    tile = tl.trans(tile)
-    if ROTATE:
-        tile = rotate_rows(tile)
-    return tile
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -95,31 +47,30 @@ def cast_nvfp4_first(
     ARCH: tl.constexpr,
 ) -> None:
     """`ROTATE` is 0 or 1, and so also the lane of the transposed copy."""
+    source = (x, row_stride, col_stride, rows, cols)
     left = tl.program_id(0) * TILE
-    c = left + tl.arange(0, TILE)
     if gain is not None:
         frozen, frozen_t = frozen_gain(gain, 0), frozen_gain(gain, ROTATE)
-    amax, amax_t = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
+    amax, amax_t = tl.zeros([TILE, TILE // 8], tl.float32), tl.zeros([BLOCKS, TILE], tl.float32)
     total = tl.zeros([16, TILE], tl.float32)
-    padded_rows = tl.cdiv(rows, 128) * 128
-    for top in range(tl.program_id(1) * TILE, padded_rows, tl.num_programs(1) * TILE):
-        tile = load_tile(x, row_stride, col_stride, top + tl.arange(0, TILE), c, rows, cols)
+    for top in range(tl.program_id(1) * TILE, tl.cdiv(rows, 128) * 128, tl.num_programs(1) * TILE):
+        tile = load_rows(source, top, left)
         if out is not None or not ROTATE:
-            amax = tl.maximum(amax, tl.max(finite_magnitude(tile), 1))
+            amax = tl.maximum(amax, tl.max(finite_magnitude(tile).reshape(TILE, TILE // 8, 8), 2))
         if sums is not None:
             total += tl.sum(tile.reshape(TILE // 16, 16, TILE), 0)
         if out is not None and gain is not None:
-            _cast_rows(tile, frozen, out, counter, top, left, rows, cols, 0, SQUARE, ARCH)
+            cast_rows(tile, frozen, source, out, counter, top, left, SQUARE, ARCH)
         if out_t is not None:
-            tile_t = _transposed(tile, ROTATE)
+            run = load_columns(source, top, left, ROTATE)
             if ROTATE:
-                amax_t = tl.maximum(amax_t, tl.max(finite_magnitude(tile_t), 1))
+                amax_t = finite_amax(amax_t, run)
             if gain is not None:
-                _cast_rows(tile_t, frozen_t, out_t, counter, left, top, cols, rows, 1, SQUARE, ARCH)
+                cast_columns(run, frozen_t, source, out_t, counter, top, left, SQUARE, ARCH)
     report_amax(tl.max(amax), partials, pending, 0)
     if ROTATE:
         report_amax(tl.max(amax_t), partials, pending, 1)
-    store_column_sums(sums, total, tl.program_id(1), c, cols)
+    store_column_sums(sums, total, tl.program_id(1), left + tl.arange(0, TILE), cols)
     if partials is None:
         _store_gains(out, frozen, out_t, frozen_t)
 
@@ -154,6 +105,7 @@ def cast_nvfp4_second(
     groups: tl.tensor,
     floor: tl.tensor,
 ) -> None:
+    source = (x, row_stride, col_stride, rows, cols)
     strips = tl.cdiv(cols, 128) * (128 // TILE)
     count = groups * strips
     chosen, recast = settle_gain(partials, count, gain, pending, floor, LARGEST, 0)
@@ -168,13 +120,12 @@ def cast_nvfp4_second(
         tiles = tl.cdiv(rows, 128) * (128 // TILE) * strips
         for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
             top, left = index // strips * TILE, index % strips * TILE
-            r, c = top + tl.arange(0, TILE), left + tl.arange(0, TILE)
-            tile = load_tile(x, row_stride, col_stride, r, c, rows, cols)
             if out is not None:
-                _cast_rows(tile, chosen, out, counter, top, left, rows, cols, 0, SQUARE, ARCH)
+                tile = load_rows(source, top, left)
+                cast_rows(tile, chosen, source, out, counter, top, left, SQUARE, ARCH)
             if out_t is not None:
-                tile_t = _transposed(tile, ROTATE)
-                _cast_rows(tile_t, chosen_t, out_t, counter, left, top, cols, rows, 1, SQUARE, ARCH)
+                run = load_columns(source, top, left, ROTATE)
+                cast_columns(run, chosen_t, source, out_t, counter, top, left, SQUARE, ARCH)
 
 
 def cast(x: Tensor, out: Cast, delayed: Delayed | None, counter: Tensor | None) -> None:
@@ -195,7 +146,7 @@ def cast(x: Tensor, out: Cast, delayed: Delayed | None, counter: Tensor | None) 
         x.new_empty((2 * strips * groups,), dtype=float32) if two_passes else None,
         *(sums, int(scheme.hadamard), scheme.block_rows > 1, target.arch),
     )
-    options = {"num_warps": WARPS, "enable_fp_fusion": False}
+    options = {"num_warps": 4, "enable_fp_fusion": False}
     launch(cast_nvfp4_first, (strips, groups), x, *shared, **options)
     if two_passes:
         floor = scheme.largest / window if window else 0.0

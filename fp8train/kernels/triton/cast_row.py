@@ -13,7 +13,7 @@ from fp8train.formats.scheme import ceil_div
 from fp8train.kernels.interface import Cast
 from fp8train.kernels.triton import guard
 from fp8train.kernels.triton.memory import load_tile, store_column_sums, store_tile
-from fp8train.kernels.triton.numerics import divide, gain_for, magnitude_bits, round_to_fp8
+from fp8train.kernels.triton.numerics import gain_for, magnitude_bits, round_to_fp8, scale_for
 from fp8train.kernels.triton.runtime import launch, target_of
 
 ROWS, COLS, WARPS = tl.constexpr(64), tl.constexpr(128), 8
@@ -66,7 +66,7 @@ def _cast_rows(
     codes = round_to_fp8(scaled, tl.float8e4nv, VIA_FP16)
     store_tile(out, codes, r, c, rows, tl.cdiv(cols, 16) * 16)
     if first:
-        tl.store(scales + r, divide(1.0, gain), r < rows)
+        tl.store(scales + r, scale_for(gain, POWER_OF_TWO), r < rows)
 
 
 @triton.jit(do_not_specialize=["rows"])

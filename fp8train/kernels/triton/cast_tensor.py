@@ -84,13 +84,13 @@ def cast_tensor_first(
         frozen = frozen_gain(gain, 0)
     # Both running results have shapes that keep the loop's reductions within each thread.
     amax = tl.zeros([ROWS, COLS // 8], tl.float32)
-    total = tl.zeros([16, COLS], tl.float32)
+    total = tl.zeros([32, COLS], tl.float32)
     for start in range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS):
         r = start + tl.arange(0, ROWS)
         tile = _read(source, producer, r, c, KIND)
         amax = tl.maximum(amax, tl.max(finite_magnitude(tile).reshape(ROWS, COLS // 8, 8), 2))
         if sums is not None:
-            total += tl.sum(tile.reshape(ROWS // 16, 16, COLS), 0)
+            total += tl.sum(tile.reshape(ROWS // 32, 32, COLS), 0)
         if gain is not None:
             _write(tile, frozen, out, out_t, r, c, rows, cols, VIA_FP16)
     report_amax(tl.max(amax), partials, pending, 0)

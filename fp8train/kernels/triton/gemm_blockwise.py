@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from fp8train.kernels.triton.gemm_parts import epilogue, load_operand, tile_origin
+from fp8train.kernels.triton.memory import block_scale_offsets
 
 
 @triton.jit
@@ -18,14 +19,18 @@ def _step_scales(
     rows: tl.tensor,
     HEIGHT: tl.constexpr,
     SQUARE: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tensor:
-    """One scale per row of the tile."""
+    """The scale of each of `HEIGHT` rows. Scales of 1×128 blocks come as the operands do."""
     r = top + tl.arange(0, HEIGHT)
     if SQUARE:
-        pointers = scales + step * tl.cdiv(rows, 128) + r // 128
+        offsets = block_scale_offsets(r // 128, step, tl.cdiv(rows, 128))
+        values = tl.load(scales + offsets, r < rows, other=0.0)
+    elif TMA:
+        values = scales.load([step, top]).reshape(HEIGHT)
     else:
-        pointers = scales + tl.cast(step, tl.int64) * rows + r
-    return tl.load(pointers, r < rows, other=0.0)
+        values = tl.load(scales + block_scale_offsets(r, step, rows), r < rows, other=0.0)
+    return values
 
 
 @triton.jit(do_not_specialize=["M", "steps"])
@@ -47,6 +52,7 @@ def gemm_blockwise(
     BLOCK_K: tl.constexpr,
     TMA_STORE: tl.constexpr,
     ARCH: tl.constexpr,
+    STAGES: tl.constexpr,
     A_SQUARE: tl.constexpr,
     B_SQUARE: tl.constexpr,
 ) -> None:
@@ -55,21 +61,24 @@ def gemm_blockwise(
     programs = tl.num_programs(0)
     tiles = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N)
     finished = tl.program_id(0)
-    for index in tl.range(tl.program_id(0), tiles, programs, flatten=a_stride is None):
+    # Naming the stages makes the pipeliner prefetch the scales too.
+    for index in tl.range(
+        tl.program_id(0), tiles, programs, flatten=a_stride is None, num_stages=STAGES
+    ):
         top, left = tile_origin(index, M, N, BLOCK_M, BLOCK_N)
         acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-        for step in range(steps):
+        for step in tl.range(steps, num_stages=STAGES):
             x = load_operand(a, a_stride, top, step * BLOCK_K, M, K, BLOCK_M, BLOCK_K)
             y = load_operand(b, b_stride, left, step * BLOCK_K, N, K, BLOCK_N, BLOCK_K)
-            down = _step_scales(a_scales, step, top, M, BLOCK_M, A_SQUARE)
+            down = _step_scales(a_scales, step, top, M, BLOCK_M, A_SQUARE, a_stride is None)
             if B_SQUARE:
                 # Read as a vector, which the pipeliner prefetches; a scalar load it would not.
                 same = tl.zeros([BLOCK_M], tl.int32) + left // 128
-                factor = (down * tl.load(b_scales + step * tl.cdiv(N, 128) + same))[:, None]
+                across = tl.load(b_scales + block_scale_offsets(same, step, tl.cdiv(N, 128)))
+                factor = (down * across)[:, None]
             else:
-                factor = (
-                    down[:, None] * _step_scales(b_scales, step, left, N, BLOCK_N, False)[None, :]
-                )
+                across = _step_scales(b_scales, step, left, N, BLOCK_N, False, a_stride is None)
+                factor = down[:, None] * across[None, :]
             acc += tl.dot(x, y.T) * factor
         top, left = tile_origin(finished, M, N, BLOCK_M, BLOCK_N)
         finished += programs

@@ -78,6 +78,7 @@ def _finish(
         acc += tl.load(extras[0] + c, c < N, other=0.0).to(tl.float32)[None, :]
     if extras[1] is not None:
         amax = tl.max(tl.where((r < M)[:, None] & (c < N)[None, :], finite_magnitude(acc), 0.0))
+        amax = tl.maximum(amax, 0.0)  # NaN, if no element was finite
         bits = extras[1].to(tl.pointer_type(tl.int32))
         tl.atomic_max(bits, amax.to(tl.int32, bitcast=True), sem="relaxed")
 

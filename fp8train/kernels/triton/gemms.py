@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fp8train.formats import QuantizedTensor
 from fp8train.formats.scheme import ceil_div, round_up
 from fp8train.formats.swizzle import tile_counts
-from fp8train.kernels.interface import Epilogue
+from fp8train.kernels.interface import Epilogue, block_scale_stride
 from fp8train.kernels.triton import tiles
 from fp8train.kernels.triton.decode import to_bf16
 from fp8train.kernels.triton.gemm_blockwise import gemm_blockwise
@@ -29,7 +29,7 @@ def matmul(a: QuantizedTensor, b: QuantizedTensor, fast_accum: bool, epilogue: E
         family = "fast" if fast_accum else "promoted"
         _walk(gemm_dense, family, target, operands, out, extras, scaling, not fast_accum)
     elif kind == "block":
-        operands = (a.data, _column_major(a.scales), b.data, _column_major(b.scales))
+        operands = (a.data, a.scales, b.data, b.scales)
         squares = (a.scheme.block_rows > 1, b.scheme.block_rows > 1)
         _walk(gemm_blockwise, "blockwise", target, operands, out, extras, *squares)
     elif target.arch >= 100:
@@ -55,6 +55,11 @@ def _walk(
     (rows, cols), depth = out.shape, a.shape[1]
     tma = target.arch >= 90 and _suits_tma(a) and _suits_tma(b)
     tile, count = tiles.choose(target, family, tma, rows, cols, out.element_size())
+    if family == "blockwise":
+        a_square, b_square = constants
+        a_scales = _block_scales(a_scales, tile.m if tma and not a_square else 0)
+        b_scales = _block_scales(b_scales, tile.n if tma and not b_square else 0)
+        constants = (tile.stages, *constants)
     tma_store = tma and _suits_tma(out)
     if tma:
         first = (_descriptor(a, [tile.m, tile.k]), None, a_scales)
@@ -139,5 +144,9 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _column_major(scales: Tensor) -> Tensor:
-    return scales if scales.stride() == (1, len(scales)) else scales.t().contiguous().t()
+def _block_scales(scales: Tensor, tma_height: int) -> Tensor | TensorDescriptor:
+    """Offloading hooks may hand saved scales back in another layout than they were made in."""
+    strides = (1, block_scale_stride(len(scales)))
+    if scales.stride() != strides or scales.data_ptr() % 16:
+        scales = scales.new_empty_strided(scales.shape, strides).copy_(scales)
+    return _descriptor(scales.t(), [1, tma_height]) if tma_height else scales

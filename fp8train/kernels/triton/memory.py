@@ -21,6 +21,32 @@ def load_tile(
 
 
 @triton.jit
+def load_stacked(
+    source: tl.tuple,
+    top: tl.tensor,
+    left: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """As `load_tile`, but each thread gets `DEPTH` adjacent rows, given `ROWS * COLS / DEPTH / 8`
+    threads. Work down the columns then stays in registers.
+
+    `source` is the pointer, its two strides, and the matrix's rows and columns.
+    """
+    x, row_stride, col_stride, rows, cols = source
+    r = (
+        top
+        + tl.arange(0, DEPTH)[:, None, None]
+        + tl.arange(0, ROWS // DEPTH)[None, :, None] * DEPTH
+    )
+    c = left + tl.arange(0, COLS)[None, None, :]
+    offsets = r.to(tl.int64) * row_stride + c.to(tl.int64) * col_stride
+    stack = tl.load(x + offsets, (r < rows) & (c < cols), other=0.0)
+    return stack.permute(1, 0, 2).reshape(ROWS, COLS).to(tl.float32)
+
+
+@triton.jit
 def store_tile(
     out: tl.tensor, tile: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, width: tl.tensor
 ) -> None:
@@ -36,6 +62,12 @@ def store_column_sums(
     """One row of partial column sums, unless `sums` is None."""
     if sums is not None:
         tl.store(sums + part.to(tl.int64) * cols + c, tl.sum(tile, 0), c < cols)
+
+
+@triton.jit
+def block_scale_offsets(r: tl.tensor, step: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Where fp32 block scales `[r, step]` lie, out of `rows` rows of them."""
+    return tl.cast(step, tl.int64) * (tl.cdiv(rows, 4) * 4) + r
 
 
 @triton.jit

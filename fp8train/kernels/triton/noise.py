@@ -18,28 +18,30 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def uniform_pairs(
-    counter: tl.tensor, direction: tl.constexpr, r: tl.tensor, pairs: tl.tensor
+def dither_pairs(
+    counter: tl.tensor, direction: tl.constexpr, r: tl.tensor, pair: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Uniform numbers for the even and the odd column of each pair, in rows `r`."""
+    """The dither of the even and the odd column of `pair` in row `r`; the two broadcast."""
     count = tl.load(counter)
     key = _mix(_mix((count >> 32).to(tl.uint32) * 2 + direction) + count.to(tl.uint32))
-    bits = _mix(_mix(r.to(tl.uint32) + key)[:, None] + (pairs.to(tl.uint32) * GOLDEN)[None, :])
-    # 16 bits and a half beneath the exponent of 1.0 give a number in (1, 2), with no conversion.
-    even = (((bits & 0xFFFF) << 7) | 0x3F800040).to(tl.float32, bitcast=True)
-    odd = (((bits >> 16) << 7) | 0x3F800040).to(tl.float32, bitcast=True)
-    return even - 1.0, odd - 1.0
+    bits = _mix(_mix(r.to(tl.uint32) + key) + pair.to(tl.uint32) * GOLDEN)
+    return ((bits & 0xFFFF) * 64 + 32).to(tl.int32), ((bits >> 16) * 64 + 32).to(tl.int32)
 
 
 @triton.jit
-def rotate_rows(tile: tl.tensor) -> tl.tensor:
-    """The random Hadamard transform of each run of 16 columns."""
-    HEIGHT: tl.constexpr = tile.shape[0]
-    RUNS: tl.constexpr = tile.shape[1] // 16
-    flips = (tl.full([16], SIGNS, tl.int32) >> tl.arange(0, 16)) & 1
-    runs = tile.reshape(HEIGHT, RUNS, 16) * tl.where(flips == 1, -0.25, 0.25)[None, None, :]
+def rotate(run: tl.tuple) -> tl.tuple:
+    """The random Hadamard transform across 16 tensors, element by element."""
+    signed = ()
+    for i in tl.static_range(16):
+        signed += (run[i] * (0.25 - 0.5 * ((SIGNS >> i) & 1)),)
     # Each stage pairs neighbours and files sums before differences; four restore the order.
-    for _ in tl.static_range(4):
-        low, high = runs.reshape(HEIGHT, RUNS, 8, 2).split()
-        runs = tl.join(low + high, low - high).permute(0, 1, 3, 2).reshape(HEIGHT, RUNS, 16)
-    return runs.reshape(HEIGHT, RUNS * 16)
+    return _stage(_stage(_stage(_stage(signed))))
+
+
+@triton.jit
+def _stage(run: tl.tuple) -> tl.tuple:
+    sums, differences = (), ()
+    for i in tl.static_range(8):
+        sums += (run[2 * i] + run[2 * i + 1],)
+        differences += (run[2 * i] - run[2 * i + 1],)
+    return sums + differences

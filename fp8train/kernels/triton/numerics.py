@@ -17,8 +17,8 @@ def nan_like(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def finite_magnitude(x: tl.tensor) -> tl.tensor:
-    magnitude = tl.abs(x)
-    return tl.where(magnitude <= FP32_MAX, magnitude, 0.0)
+    """inf becomes NaN, which `tl.max` and `tl.maximum` drop."""
+    return tl.abs(tl.fma(x, 0.0, x))
 
 
 @triton.jit
@@ -36,11 +36,24 @@ def divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
 @triton.jit
 def gain_for(amax: tl.tensor, target: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
     """The gain that maps `amax` to `target`: 1 for an amax of 0, NaN for a non-finite one."""
-    gain = tl.minimum(divide(target, amax), MAX_GAIN)
     if POWER_OF_TWO:
-        gain = (gain.to(tl.int32, bitcast=True) & INFINITY_BITS).to(tl.float32, bitcast=True)
+        # The exponent of target / amax, from the difference of their bits: no division.
+        bits = tl.cast(target, tl.float32).to(tl.int32, bitcast=True) - magnitude_bits(amax)
+        gain = (tl.minimum((bits >> 23) + 127, 253) << 23).to(tl.float32, bitcast=True)
+    else:
+        gain = tl.minimum(divide(target, amax), MAX_GAIN)
     gain = tl.where(amax == 0.0, 1.0, gain)
     return tl.where(amax <= FP32_MAX, gain, nan_like(gain))
+
+
+@triton.jit
+def scale_for(gain: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    if POWER_OF_TWO:
+        scale = (0x7F000000 - gain.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+        scale = tl.where(gain > 0.0, scale, gain)
+    else:
+        scale = divide(1.0, gain)
+    return scale
 
 
 @triton.jit
@@ -59,22 +72,23 @@ def round_to_fp8(x: tl.tensor, dtype: tl.constexpr, VIA_FP16: tl.constexpr) -> t
 
 @triton.jit
 def to_fp8(x: tl.tensor, gain: tl.tensor, dtype: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
-    """Round `x * gain`. Finite `x` saturates; inf and NaN become NaN."""
-    return round_to_fp8(tl.where(tl.abs(x) <= FP32_MAX, x * gain, nan_like(x)), dtype, VIA_FP16)
+    """Round `x * gain`. Finite `x` saturates; adding 0 * x turns inf into NaN."""
+    return round_to_fp8(tl.fma(x, 0.0, x * gain), dtype, VIA_FP16)
 
 
 @triton.jit
-def e2m1_code(x: tl.tensor, uniform: tl.tensor) -> tl.tensor:
-    """The code of finite `x`, rounded to nearest even, or by `uniform` unless that is None."""
+def e2m1_code(x: tl.tensor, dither: tl.tensor) -> tl.tensor:
+    """The code of finite `x`, rounded to nearest even, or by `dither` unless that is None."""
     magnitude = tl.minimum(tl.abs(x), 6.0)
-    binade = tl.maximum((magnitude.to(tl.int32, bitcast=True) >> 23) - 127, 0)
-    steps = magnitude * ((128 - binade) << 23).to(tl.float32, bitcast=True)
-    if uniform is None:
-        # Adding 2^23 leaves the rounded integer in the low bits.
-        whole = (steps + 8388608.0).to(tl.int32, bitcast=True) & 7
+    if dither is None:
+        # Adding 2^22 times the binade's start leaves the rounded count of steps in the low bits.
+        binade = tl.maximum(magnitude, 1.0).to(tl.int32, bitcast=True) & INFINITY_BITS
+        anchor = (binade + (22 << 23)).to(tl.float32, bitcast=True)
+        code = ((magnitude + anchor).to(tl.int32, bitcast=True) + (binade >> 22) - 254) & 7
     else:
-        whole = (steps + uniform).to(tl.int32)
-    return whole + 2 * binade + ((x.to(tl.int32, bitcast=True) >> 28) & 8)
+        bits = tl.maximum(magnitude, tl.fma(magnitude, 0.5, 0.5)).to(tl.int32, bitcast=True)
+        code = (bits - 0x3F000000 + dither) >> 22
+    return code | ((x.to(tl.int32, bitcast=True) >> 28) & 8)
 
 
 @triton.jit

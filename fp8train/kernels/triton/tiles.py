@@ -115,12 +115,17 @@ def choose(
 
     # A product is small if large tiles would leave half of the processors idle.
     tile = sizes["large" if 2 * count(sizes["large"]) > target.processors else "small"]
+    if cols % 16:
+        # Storing element by element takes an address for each, and wide tiles would spill.
+        tile = tile._replace(n=min(tile.n, 128))
     return fit(tile, target, family, tma, out_bytes), count(tile)
 
 
 def fit(tile: Tile, target: Target, family: str, tma: bool, out_bytes: int) -> Tile:
     """Drop stages until a wider output fits in shared memory beside them."""
     stage = (tile.m + tile.n) * tile.k * (2 if family == "bf16" else 1)
+    if family == "blockwise":
+        stage += 4 * (tile.m + tile.n)
     # Only a persistent kernel stores one tile while it fetches for the next.
     persistent = tma and family not in ("mxfp8", "nvfp4")
     room = target.shared_bytes - _SHARED_RESERVE - persistent * tile.m * tile.n // 2 * out_bytes
