@@ -16,10 +16,13 @@ SNR_LIMIT = {"e4m3": 21.0, "e5m2": 15.0, "e2m1": 8.0}
 FLUSHED_LIMIT = {"e4m3": 0.25, "e5m2": 0.25, "e2m1": 0.75}
 CLIPPED_LIMIT = 0.001
 RECAST_LIMIT = 0.5
-LEAST_CASTS = 20  # fewer say nothing about a rate, since a first step always recasts
+RECAST_SPAN = 100  # a spike causes recasts until it leaves the history, which is no fault
 
 # For a recipe that loses too much, one with finer scales or wider elements on the same GPUs.
 _FINER = {"delayed": "blockwise", "current": "blockwise", "rowwise": "blockwise", "nvfp4": "mxfp8"}
+
+# A remedy for a stale scale puts these back to their defaults.
+_DELAY_FIELDS = ("margin", "history_length", "amax_rule", "guard", "guard_window")
 
 
 class Finding(NamedTuple):
@@ -38,16 +41,16 @@ class Examiner:
     """Judges the rows of one rank, sample after sample."""
 
     def __init__(self) -> None:
-        self._tallies: dict[tuple[str, str, str], tuple[int, int]] = {}
+        self._tallies: dict[tuple[str, str, str], tuple[int, int, int]] = {}
 
-    def examine(self, row: Row) -> Finding:
-        """The recast rate is judged once enough casts have gathered, over several samples."""
+    def examine(self, row: Row, step: int) -> Finding:
+        """The recast rate is judged over spans of `RECAST_SPAN` steps, from the first sample on."""
         key = (row["layer"], row["operand"], row["copy"])
-        casts, recasts = self._tallies.pop(key, (0, 0))
+        since, casts, recasts = self._tallies.get(key, (step, 0, 0))
         casts, recasts = casts + row["casts"], recasts + row["recasts"]
-        if casts < LEAST_CASTS:
-            self._tallies[key] = casts, recasts
-        return _examine(row, recasts / casts if casts >= LEAST_CASTS else 0.0)
+        ripe = step - since >= RECAST_SPAN
+        self._tallies[key] = (step, 0, 0) if ripe else (since, casts, recasts)
+        return _examine(row, recasts / max(casts, 1) if ripe else 0.0)
 
 
 def _examine(row: Row, rate: float) -> Finding:
@@ -55,7 +58,7 @@ def _examine(row: Row, rate: float) -> Finding:
     element, operand = row["element"], row["operand"]
     if (snr := row.get("snr_db")) is not None:
         text = f"has a signal-to-noise ratio of {snr:.1f} dB (limit {SNR_LIMIT[element]:g})"
-        findings.append(Finding(10 ** ((SNR_LIMIT[element] - snr) / 20), "snr_db", text))
+        findings.append(Finding(10 ** ((SNR_LIMIT[element] - snr) / 10), "snr_db", text))
     for metric, limit, values in (
         ("clipped", CLIPPED_LIMIT, "values clipped"),
         ("flushed", FLUSHED_LIMIT[element], "non-zero values flushed to zero"),
@@ -85,15 +88,14 @@ def better_recipe(recipe: Mapping[str, Any], metric: str) -> str | dict[str, Any
     `recipe` is what `describe` gave. GEMMs that it keeps in high precision stay there.
     """
     name = recipe.get("name", "")
-    # The name of a function says too little to write it down again.
-    same = {key: value for key, value in recipe.items() if key not in ("guard", "amax_rule")}
+    same = {key: value for key, value in recipe.items() if key not in _DELAY_FIELDS}
     kept = {key: value for key, value in recipe.items() if key == "high_precision"}
     if metric == "recasts" and name == "nvfp4":
         better = {**same, "global_scaling": "current"}
     elif metric == "recasts":
         better = {"name": "current", **kept}
     elif recipe.get("guard") is False and recipe.get("global_scaling") != "current":
-        better = same
+        better = {**same, "guard": True}
     elif name in _FINER:
         better = {"name": _FINER[name], **kept}
     else:

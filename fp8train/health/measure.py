@@ -64,6 +64,9 @@ def _sums(source: Tensor, q: CompactTensor) -> Tensor:
     amax = size.amax()
     unit = amax.clamp(min=torch.finfo(torch.float32).tiny)
     beyond = size > kept * (_CLIPS_ABOVE[element] / LARGEST[element])
+    if q.global_gain is not None:
+        # Tiny blocks saturate too, under a subnormal scale. That is underflow, not a range too low.
+        beyond &= size * q.global_gain > q.scheme.largest
     if q.scheme.kind == "tensor":
         least = greatest = q.scales[0]
     else:

@@ -166,7 +166,9 @@ class Monitor:
         summary = {}
         if not closing:
             self.operands = rows
-            degraded = _degraded(rows, self._examiner)
+            degraded = _degraded(
+                [(self._examiner.examine(r, self._step), r["layer"]) for r in rows]
+            )
             messages += self._news_of(degraded) + self._news_of_conversion()
             summary = _summary([row for _, row in figures], len(degraded))
         for message in messages:
@@ -238,12 +240,10 @@ def _figures(track: Track) -> dict[str, Any]:
     }
 
 
-def _degraded(
-    rows: list[dict[str, Any]], examiner: diagnosis.Examiner
-) -> dict[str, diagnosis.Finding]:
+def _degraded(findings: list[tuple[diagnosis.Finding, str]]) -> dict[str, diagnosis.Finding]:
     """Each degraded layer's worst finding, the worst layer first."""
     worst: dict[str, diagnosis.Finding] = {}
-    for finding, name in sorted(((examiner.examine(r), r["layer"]) for r in rows), reverse=True):
+    for finding, name in sorted(findings, key=lambda pair: -pair[0].severity):
         if finding.degraded:
             worst.setdefault(name, finding)
     return worst

@@ -50,7 +50,9 @@ def _text(name: str) -> str:
 
 def _style(figure: go.Figure, height: int, top: int) -> go.Figure:
     margin = {"l": 10, "r": 10, "t": top, "b": 10}
-    return figure.update_layout(template="plotly_white", height=height, margin=margin)
+    axes = {"gridcolor": "#e6eaef", "zeroline": False, "automargin": True}
+    figure.update_xaxes(axes).update_yaxes(axes)
+    return figure.update_layout(template={}, font_color="#2a3544", height=height, margin=margin)
 
 
 def _menu(buttons: list[dict[str, Any]], **options: Any) -> list[dict[str, Any]]:

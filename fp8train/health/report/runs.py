@@ -205,7 +205,7 @@ def _read_health(run: Run, paths: Sequence[Path]) -> None:
                 sightings.append({**seen, "rank": file.start["rank"]})
             if record["type"] != "end" and (step := record["step"]) < end:
                 for row in record["operands"]:
-                    _add(run, row, examiner.examine(row), step, column_of[step])
+                    _add(run, row, examiner.examine(row, step), step, column_of[step])
     run.first_nonfinite = min(
         sightings, key=lambda s: (s["step"], s["operand"] != "weight", s["order"]), default=None
     )
