@@ -1,6 +1,7 @@
 """Reading YAML or JSON settings, with errors that name the file and the key."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fp8train.text_files import read_text
 
+_HINTS = {"alias": "a pattern that starts with * needs quotes", r"'\t'": "indent with spaces"}
+
 
 def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
     """A file's or a mapping's settings as plain containers, with `${...}` references resolved."""
@@ -21,9 +24,7 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str,
     try:
         if isinstance(source, Mapping):
             return _plain(source)
-        text = read_text(source, "config")
-        if text.lstrip().startswith("{"):  # JSON may be indented with tabs, and YAML may not
-            text = re.sub(r"(?m)^\s+", lambda indent: indent[0].replace("\t", " "), text)
+        text = _as_yaml(read_text(source, "config"))
         root = yaml.compose(text, yaml.SafeLoader)
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise ValueError(f"{label} must hold lines of the form 'key: value'")
@@ -67,6 +68,20 @@ def check_keys(given: Iterable[Any], known: Iterable[str], prefix: str = "") -> 
             )
 
 
+def _as_yaml(text: str) -> str:
+    """Mend what YAML refuses in sound JSON, and in settings that were copied from a web page."""
+    try:
+        json.loads(text)
+    except ValueError:
+        return re.sub(r"(?m)^[ \xa0]*([\w.]+:\xa0+)?", lambda m: m[0].replace("\xa0", " "), text)
+    # Valid JSON has tabs only between tokens, and may escape an emoji as a surrogate pair.
+    return re.sub(
+        r'"(?:[^"\\]|\\.)*"',
+        lambda string: json.dumps(json.loads(string[0]), ensure_ascii=False),
+        text.replace("\t", " "),
+    )
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, DictConfig | ListConfig):
         return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
@@ -78,8 +93,8 @@ def _plain(value: Any) -> Any:
 def _yaml_fault(error: yaml.YAMLError) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return _first_line(error)
-    alias = "alias" in f"{error.context} {error.problem}"
-    hint = "; a pattern that starts with * needs quotes" if alias else ""
+    said = f"{error.context} {error.problem}"
+    hint = "".join(f"; {advice}" for sign, advice in _HINTS.items() if sign in said)
     return f"line {error.problem_mark.line + 1}: {error.problem}{hint}"
 
 

@@ -36,22 +36,25 @@ def test_stray_bytes_are_read_as_windows_1252_with_a_warning(tmp_path):
     ("content", "expected"),
     [
         ("", {}),
+        ("a:\xa0\n\xa0 b:\xa0x\xa0y", {"a": {"b": "x\xa0y"}}),
+        (r'{"out": "\ud83d\ude00\\\""}', {"out": '\U0001f600\\"'}),
         ("# nothing\n", {}),
         ("---\nlr: 1e-3  # note\nb: ${lr}", {"lr": 0.001, "b": 0.001}),
         ('{\n\t"lr": 1E-3,\n\t"exclude": ["*.a"]\n}\n', {"lr": 0.001, "exclude": ["*.a"]}),
     ],
 )
 def test_configs(content, expected, tmp_path):
-    (path := tmp_path / "a.yaml").write_text(content)
+    (path := tmp_path / "a.yaml").write_text(content, encoding="utf-8")
     assert read_config(path) == expected
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"a: 1\nb:\n\tc: 2\n", "is not valid YAML: line 3"),
+        (b"a: 1\nb:\n\tc: 2\n", "is not valid YAML: line 3: .*; indent with spaces"),
         (b"a: 1\na: 2\n", "is not valid YAML: line 2: found duplicate key a"),
         (b"exclude: *.head\n", "line 1: .*; a pattern that starts with \\* needs quotes"),
+        (b'{"a": 1, "a": 2}', "found duplicate key a"),
         (b"- a\n", "must hold lines of the form 'key: value'"),
         (b"steps=3\n", "must hold lines of the form 'key: value'"),
         (b"a: ${b}\n", "key 'a': Interpolation key 'b' not found"),

@@ -1,5 +1,6 @@
 """The settings of `fp8train train`: their defaults, how they merge, and what is refused."""
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
@@ -118,6 +119,9 @@ def _build(kind: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
 
 
 def _checked(spec: dataclasses.Field[Any], key: str, value: Any) -> Any:
+    if spec.type in (int, float) and isinstance(value, str):  # as `${oc.env:NAME}` gives them
+        with contextlib.suppress(ValueError):
+            value = float(value)
     number = type(value) in (int, float) and abs(value) <= sys.float_info.max
     if spec.type is Any:
         return value

@@ -52,7 +52,7 @@ def train(config: Config, force: bool = False) -> Result | None:
             backends.resolve(config.backend, trainer.strategy.root_device)
         resumed = out / directory.CHECKPOINT if config.resume else None
         trainer.fit(module, ckpt_path=resumed, weights_only=True)
-    if trainer.world_size > 1:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     if not trainer.is_global_zero:
         return None

@@ -205,28 +205,33 @@ def test_two_ranks_track_one(strategy, launch, train):
     assert relative_error(got[WEIGHT], expected[WEIGHT]) < 0.2
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains_outside_the_checkout(source, tmp_path):
-    copy, site = tmp_path / "copy", tmp_path / "site"
+def test_a_wheel_and_a_git_install_train_outside_the_checkout(tmp_path):
+    copy = tmp_path / "copy"
     shutil.copytree(ROOT / "fp8train", copy / "fp8train")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, copy)
+    git = ("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com")
+    for words in ("init", "add .", "commit --no-gpg-sign --message copy"):
+        run_process(*git, *words.split())
     uv = (sys.executable, "-m", "uv", "--no-cache")
     here = ("--python", sys.executable, "--no-build-isolation")
-    if source == "wheel":
-        run_process(*uv, "build", *here, "--wheel", "--out-dir", "dist", copy)
-        [requirement] = Path("dist").glob("*.whl")
-    else:
-        git = ("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com")
-        for words in ("init", "add .", "commit --no-gpg-sign --message copy"):
-            run_process(*git, *words.split())
-        requirement = f"git+{copy.as_uri()}"
-    run_process(*uv, "pip", "install", *here, "--no-deps", "--target", site, requirement)
+    run_process(*uv, "build", *here, "--wheel", "--out-dir", "dist", copy)
+    [wheel] = Path("dist").glob("*.whl")
+    for site, requirement in (("wheel", wheel), ("git", f"git+{copy.as_uri()}")):
+        run_process(*uv, "pip", "install", *here, "--no-deps", "--target", site, requirement)
     shutil.rmtree(copy)
-    # Without `site`, Python skips the path file that makes the checkout importable.
-    path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
-    script = site / "bin" / "fp8train"
-    trained, reloaded = losses(
-        run_process(sys.executable, "-S", script, "train", *TINY, PYTHONPATH=path)
-    )
+
+    # The two are the same program, so one run serves both.
+    def program(site):
+        files = [Path(site, "bin", "fp8train"), *Path(site, "fp8train").rglob("*.*")]
+        return {file.relative_to(site): file.read_bytes() for file in files}
+
+    assert program("git") == program("wheel")
+    # With -S, Python skips the path file that makes the checkout importable.
+    command = (sys.executable, "-S", "wheel/bin/fp8train", "train", *TINY, "data.path=text")
+    path = os.pathsep.join(["wheel", sysconfig.get_path("purelib")])
+    Path("text").write_text("né " * 60, encoding="utf-8")
+    printed = run_process(*command, PYTHONPATH=path, PYTHONIOENCODING="ascii")
+    trained, reloaded = losses(printed)
     assert trained < 0.85 * math.log(256) and reloaded == pytest.approx(trained, abs=1e-4)
+    assert "Sample:\nn\\xe9 n" in printed

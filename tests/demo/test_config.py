@@ -21,7 +21,7 @@ def load(tmp_path):
 
 
 def test_the_command_line_overrides_the_file_which_overrides_the_defaults(load):
-    loaded = load("steps: 1e3\nlr: 1\nmodel:\n  depth: 3\n  heads: 2", "lr=1e-3", "model.heads=8")
+    loaded = load("steps: '1e3'\nlr: 1\nmodel:\n  depth: 3\n  heads: 2", "lr=1e-3", "model.heads=8")
     assert loaded.model == config.ModelConfig(depth=3, heads=8)
     assert (loaded.steps, type(loaded.steps), loaded.lr, loaded.seed) == (1000, int, 0.001, 0)
 
