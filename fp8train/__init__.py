@@ -17,6 +17,7 @@ from fp8train.modules import (
 )
 
 if TYPE_CHECKING:
+    from fp8train import checkpoint, health
     from fp8train.callback import FP8Callback
 
 __version__ = "0.1.0"
@@ -27,8 +28,10 @@ __all__ = [
     "Fp8NormLinear",
     "Fp8SwiGLU",
     "attach",
+    "checkpoint",
     "convert",
     "fp8_state_dict",
+    "health",
     "load_fp8_state_dict",
     "quantize",
     "revert",
@@ -37,7 +40,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import Lightning only for those who use it."""
+    """Import Lightning, and the larger packages, only for those who use them."""
     if name == "FP8Callback":
         return importlib.import_module("fp8train.callback").FP8Callback
+    if name in ("checkpoint", "health"):
+        return importlib.import_module(f"fp8train.{name}")
     raise AttributeError(f"module 'fp8train' has no attribute {name!r}")

@@ -38,6 +38,7 @@ def _delegate(name: str) -> Any:
 
 
 cast = _delegate("cast")
+transpose = _delegate("transpose")
 swizzle = _delegate("swizzle")
 unswizzle = _delegate("unswizzle")
 update = _delegate("update")
@@ -83,7 +84,7 @@ def scaled_product(
         and ("row" not in kinds or b.data.dtype != E5M2)
     )
     scale_after = not fused and "row" in kinds
-    (left, left_scales), (right, right_scales) = (_operand(q, scale_after) for q in (a, b))
+    (left, left_scales), (right, right_scales) = (operand(q, scale_after) for q in (a, b))
     out = torch._scaled_mm(
         left,
         right.t(),
@@ -104,7 +105,7 @@ def scaled_product(
     return finish(out, epilogue)
 
 
-def _operand(q: QuantizedTensor, unit_scale: bool) -> tuple[Tensor, Tensor]:
+def operand(q: QuantizedTensor, unit_scale: bool = False) -> tuple[Tensor, Tensor]:
     """Row-major data and its scales, in the sizes, strides and dtypes that torch asks for."""
     scheme, data, scales = q.scheme, q.data, q.scales
     # 512 makes the number of 128×128 blocks along K a multiple of 4, as cuBLAS wants.

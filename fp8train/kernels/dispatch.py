@@ -14,12 +14,15 @@ from fp8train.kernels.interface import Cast, Delayed, Epilogue, Producer
 
 
 def is_traced(x: Tensor) -> bool:
-    """Whether a compiler, a dispatch mode or a tensor without memory must see whole operators."""
+    """Whether a compiler, a dispatch mode or a tensor subclass must see whole operators.
+
+    A subclass's memory may be absent, as a fake tensor's is, or still awaited from a collective.
+    """
     return (
         torch.compiler.is_compiling()
+        or type(x) is not Tensor
         or torch._C._len_torch_dispatch_stack() > 0
         or x.is_meta
-        or isinstance(x, torch._subclasses.FakeTensor)
     )
 
 
@@ -31,7 +34,7 @@ def cast(
     *,
     delayed: Delayed | None = None,
     counter: Tensor | None = None,
-    column_sum: bool = False,
+    column_sum: torch.dtype | None = None,
     producer: Producer | None = None,
 ) -> Cast:
     """See `Backend.cast`. `x` and the producer's tensors carry no autograd history."""

@@ -39,7 +39,7 @@ class Producer(NamedTuple):
 class Cast(NamedTuple):
     rowwise: QuantizedTensor | None
     columnwise: QuantizedTensor | None  # the quantized transpose
-    column_sum: Tensor | None  # fp32; of an output gradient, this is the bias gradient
+    column_sum: Tensor | None  # of an output gradient, this is the bias gradient
 
 
 class Epilogue(NamedTuple):
@@ -72,19 +72,23 @@ class Backend(Protocol):
         columnwise: Scheme | None,
         delayed: Delayed | None,
         counter: Tensor | None,
-        column_sum: bool,
+        column_sum: torch.dtype | None,
         producer: Producer | None,
     ) -> Cast:
         """Quantize the matrix `x`, its transpose, or both. The schemes are of one kind.
 
         Without `delayed`, tensor-wide gains come from `x` itself. `counter`, one int64, keys
-        stochastic rounding. Only the "tensor" kind takes a `producer`.
+        stochastic rounding. `column_sum` asks for the sums of the columns, taken in fp32 and
+        rounded to that dtype. Only the "tensor" kind takes a `producer`.
         """
 
     def matmul(
         self, a: QuantizedTensor, b: QuantizedTensor, fast_accum: bool, epilogue: Epilogue
     ) -> Tensor:
         """`a @ b.T`, contiguous. With tensor or row scales, `data` may have any strides."""
+
+    def transpose(self, data: Tensor, cols: int) -> Tensor:
+        """The transpose of the first `cols` columns of FP8 `data`, its rows padded with zeros."""
 
     def swizzle(self, scales: Sequence[Tensor]) -> list[Tensor]: ...
 
@@ -130,7 +134,7 @@ def allocate(scheme: Scheme, rows: int, cols: int, like: Tensor) -> QuantizedTen
 
 
 def allocate_cast(
-    x: Tensor, rowwise: Scheme | None, columnwise: Scheme | None, column_sum: bool
+    x: Tensor, rowwise: Scheme | None, columnwise: Scheme | None, column_sum: torch.dtype | None
 ) -> Cast:
     """The uninitialised result of casting `x`. Per-tensor copies share one scale."""
     rows, cols = x.shape
@@ -142,4 +146,4 @@ def allocate_cast(
         second = QuantizedTensor(data, first.scales, columnwise, (cols, rows))
     else:
         second = allocate(columnwise, cols, rows, x)
-    return Cast(first, second, x.new_empty((cols,), dtype=torch.float32) if column_sum else None)
+    return Cast(first, second, x.new_empty((cols,), dtype=column_sum) if column_sum else None)

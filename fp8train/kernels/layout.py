@@ -9,7 +9,7 @@ from torch import Tensor
 from fp8train.formats import CompactTensor, QuantizedTensor
 from fp8train.formats.elements import E4M3
 from fp8train.formats.swizzle import swizzled_size
-from fp8train.kernels import backends
+from fp8train.kernels import backends, dispatch, ops
 from fp8train.kernels.interface import allocate
 
 _SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu, E4M3)
@@ -113,22 +113,19 @@ def transpose(q: QuantizedTensor, backend: str = "auto") -> QuantizedTensor:
     scheme, (rows, cols) = q.scheme, q.shape
     if not scheme.transposable:
         raise ValueError(f"{scheme} has blocks along rows only, so it cannot be transposed")
-    out = allocate(scheme, cols, rows, q.data)
-    out.global_gain = q.global_gain
-    codes, scales = q.data.view(torch.uint8), q.scales
-    if scheme.element == "e2m1":
-        codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, :cols].t()
-        codes = torch.nn.functional.pad(codes, (0, rows % 2))
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        squares = q.compact_scales().view(torch.uint8)[:: scheme.block_rows].t()
-        scales = squares.repeat_interleave(scheme.block_rows, dim=0)[:cols]
-        out.scales = swizzle_scales(scales, backend=backend).view(scheme.scale_dtype)
-    else:
-        codes = codes[:, :cols].t()
-        out.scales.copy_(scales.t())
-    padding = out.data.shape[1] - codes.shape[1]
-    out.data = torch.nn.functional.pad(codes, (0, padding)).contiguous().view(scheme.dtype)
-    return out
+    if scheme.element != "e2m1":
+        # Plain torch is what a tracer can follow.
+        name = "reference" if dispatch.is_traced(q.data) else backend
+        out = allocate(scheme, cols, rows, q.data)
+        out.data = ops.backend_for(name, q.data).transpose(q.data, cols)
+        out.scales.copy_(q.scales.t())
+        return out
+    codes = torch.stack([q.data & 15, q.data >> 4], dim=2).flatten(1)[:, :cols].t()
+    codes = torch.nn.functional.pad(codes, (0, -rows % 32))
+    data = (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous()
+    squares = q.compact_scales().view(torch.uint8)[:: scheme.block_rows].t()
+    scales = swizzle_scales(squares.repeat_interleave(scheme.block_rows, 0)[:cols], backend=backend)
+    return QuantizedTensor(data, scales.view(E4M3), scheme, (cols, rows), q.global_gain)
 
 
 def _directions(tensors: Sequence[Any], kind: type) -> list[Any]:

@@ -35,7 +35,7 @@ def unflatten_cast(
     x: Tensor,
     rowwise: Scheme | None,
     columnwise: Scheme | None,
-    column_sum: bool,
+    column_sum: torch.dtype | None,
 ) -> Cast:
     rest = list(tensors)
     rows, cols = x.shape
@@ -70,7 +70,7 @@ def _cast(
     gain: Tensor | None,
     window: float,
     counter: Tensor | None,
-    column_sum: bool,
+    column_sum: torch.dtype | None,
     producer: str,
     producer_tensors: Sequence[Tensor | None],
 ) -> list[Tensor]:
@@ -96,7 +96,7 @@ def _(
     gain: Tensor | None,
     window: float,
     counter: Tensor | None,
-    column_sum: bool,
+    column_sum: torch.dtype | None,
     *producer: Any,
 ) -> list[Tensor]:
     cast = allocate_cast(x, _scheme(rowwise), _scheme(columnwise), column_sum)

@@ -61,7 +61,7 @@ class Caster:
         training: bool,
         *,
         record: bool = True,
-        column_sum: bool = False,
+        column_sum: torch.dtype | None = None,
         producer: Producer | None = None,
     ) -> Cast:
         """Quantize the directions asked for. Outside training, `x` scales from itself."""

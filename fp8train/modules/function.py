@@ -72,10 +72,11 @@ class LinearFunction(torch.autograd.Function):
         call, saved, (x_dtype, w_dtype, b_dtype) = ctx.call, ctx.saved_tensors, ctx.dtypes
         (x_restorer, w_restorer), gemms = ctx.restorers, call.gemms
         need_x, need_w = w_restorer is not None, x_restorer is not None
-        need_b = ctx.needs_input_grad[2]
-        qg = _cast_gradient(grad, call, need_x, need_w, need_b)
+        qg = _cast_gradient(
+            grad, call, need_x, need_w, b_dtype if ctx.needs_input_grad[2] else None
+        )
 
-        grad_x = grad_w = grad_b = None
+        grad_x = grad_w = None
         if need_x:
             g = grad if qg.rowwise is None else qg.rowwise
             w_t = w_restorer.restore(saved[ctx.split :])
@@ -84,19 +85,22 @@ class LinearFunction(torch.autograd.Function):
             g_t = grad.t() if qg.columnwise is None else qg.columnwise
             x_t = x_restorer.restore(saved[: ctx.split])
             grad_w = gemms.grad_weight.run(g_t, x_t, None, call.dtype, w_dtype)
-        if qg.column_sum is not None:
-            grad_b = qg.column_sum.to(b_dtype)
-        return grad_x, grad_w, grad_b, None, None, None
+        return grad_x, grad_w, qg.column_sum, None, None, None
 
 
-def _cast_gradient(grad: Tensor, call: Call, need_x: bool, need_w: bool, need_b: bool) -> Cast:
+def _cast_gradient(
+    grad: Tensor, call: Call, need_x: bool, need_w: bool, bias: torch.dtype | None
+) -> Cast:
+    """The copies that the GEMMs need and, given its dtype, the bias gradient."""
     if need_w and not call.training and call.grad_caster.slot is not None:
         _warn_of_eval_mode()
     rowwise = need_x and call.gemms.grad_input.quantized
     columnwise = need_w and call.gemms.grad_weight.quantized
     if rowwise or columnwise:
-        return call.grad_caster.cast(grad, rowwise, columnwise, call.training, column_sum=need_b)
-    return Cast(None, None, grad.contiguous().sum(0, dtype=torch.float32) if need_b else None)
+        return call.grad_caster.cast(grad, rowwise, columnwise, call.training, column_sum=bias)
+    return Cast(
+        None, None, grad.contiguous().sum(0, dtype=torch.float32).to(bias) if bias else None
+    )
 
 
 def _warn_of_eval_mode() -> None:

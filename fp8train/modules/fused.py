@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fp8train.modules.groups import share_input
 from fp8train.modules.linear import Fp8Linear
+from fp8train.modules.parallel import is_dtensor
 from fp8train.modules.producers import norm_into, swiglu_into
 from fp8train.recipes import RecipeLike
 
@@ -47,7 +48,7 @@ class NormLinearForward(nn.Module):
         children: list[Any] = list(self._modules.values())
         if len(children) == 2 and is_norm(children[0]):
             norm, linear = children
-            if why_unfused(linear) is None and not is_hooked(norm):
+            if why_unfused(linear) is None and not is_hooked(norm) and not is_dtensor(input):
                 return norm_into(linear, norm, input)
         for child in children:
             input = child(input)
@@ -66,7 +67,8 @@ class SwiGLUForward(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate_proj, up_proj, down_proj = (getattr(self, name) for name in self._swiglu_names)
         gate, up = gate_proj(x), up_proj(x)
-        if why_unfused(down_proj) is None and gate.shape == up.shape:
+        plain = type(gate) is Tensor and type(up) is Tensor and gate.shape == up.shape
+        if plain and why_unfused(down_proj) is None:
             return swiglu_into(down_proj, gate, up)
         return down_proj(nn.functional.silu(gate) * up)
 

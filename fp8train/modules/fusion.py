@@ -5,7 +5,7 @@ import operator
 import torch
 from torch import fx, nn
 
-from fp8train.modules.classes import derive, own_class, set_own_class
+from fp8train.modules.classes import derive, forward_is_replaced, own_class, set_own_class
 from fp8train.modules.fused import NormLinearForward, SwiGLUForward, is_norm, why_unfused
 from fp8train.modules.linear import Fp8Linear, plain_name
 
@@ -57,7 +57,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _retype(module: nn.Module, mixin: type) -> str | None:
-    if "forward" in module.__dict__:
+    if forward_is_replaced(module):
         return "not fused: its forward was replaced"
     plain = module.__dict__["_unfused_class"] = own_class(module)
     set_own_class(module, derive(mixin, plain))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from fp8train.formats import swizzle as _swizzle
@@ -11,6 +12,11 @@ from fp8train.kernels.reference.history import update as update
 from fp8train.kernels.reference.producers import norm_backward as norm_backward
 from fp8train.kernels.reference.producers import row_moments as row_moments
 from fp8train.kernels.reference.producers import swiglu_backward as swiglu_backward
+
+
+def transpose(data: Tensor, cols: int) -> Tensor:
+    codes = data.view(torch.uint8)[:, :cols].t()
+    return torch.nn.functional.pad(codes, (0, -len(data) % 16)).contiguous().view(data.dtype)
 
 
 def swizzle(scales: Sequence[Tensor]) -> list[Tensor]:

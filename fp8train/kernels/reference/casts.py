@@ -19,7 +19,7 @@ def cast(
     columnwise: Scheme | None,
     delayed: Delayed | None,
     counter: Tensor | None,
-    column_sum: bool,
+    column_sum: torch.dtype | None,
     producer: Producer | None,
 ) -> Cast:
     out = allocate_cast(x, rowwise, columnwise, column_sum)
@@ -27,7 +27,7 @@ def cast(
     if producer is not None:
         x = producers.produce(x, producer)
     if out.column_sum is not None:
-        torch.sum(x, 0, out=out.column_sum)
+        out.column_sum.copy_(x.sum(0))
     scheme = rowwise or columnwise
     if scheme is not None and scheme.kind == "tensor":
         _cast_tensor(x, scheme, out, delayed)

@@ -9,3 +9,4 @@ from fp8train.kernels.triton.runtime import check_device as check_device
 from fp8train.kernels.triton.swiglu import swiglu_backward as swiglu_backward
 from fp8train.kernels.triton.swizzling import swizzle as swizzle
 from fp8train.kernels.triton.swizzling import unswizzle as unswizzle
+from fp8train.kernels.triton.transposing import transpose as transpose

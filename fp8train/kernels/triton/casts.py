@@ -14,7 +14,7 @@ def cast(
     columnwise: Scheme | None,
     delayed: Delayed | None,
     counter: Tensor | None,
-    column_sum: bool,
+    column_sum: torch.dtype | None,
     producer: Producer | None,
 ) -> Cast:
     if column_sum and (not x.is_contiguous() or x.data_ptr() % 16):

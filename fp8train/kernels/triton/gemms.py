@@ -29,7 +29,7 @@ def matmul(a: QuantizedTensor, b: QuantizedTensor, fast_accum: bool, epilogue: E
         family = "fast" if fast_accum else "promoted"
         _walk(gemm_dense, family, target, operands, out, extras, scaling, not fast_accum)
     elif kind == "block":
-        operands = (a.data, a.scales, b.data, b.scales)
+        operands = (_aligned(a.data), a.scales, _aligned(b.data), b.scales)
         squares = (a.scheme.block_rows > 1, b.scheme.block_rows > 1)
         _walk(gemm_blockwise, "blockwise", target, operands, out, extras, *squares)
     elif target.arch >= 100:
@@ -53,7 +53,12 @@ def _walk(
     a, a_scales, b, b_scales = operands
     a, b = _k_major(a), _k_major(b)
     (rows, cols), depth = out.shape, a.shape[1]
-    tma = target.arch >= 90 and _suits_tma(a) and _suits_tma(b)
+    tma = _suits_tma(a) and _suits_tma(b)
+    if target.arch < 90:
+        # Wide loads through pointers need what TMA needs, and a whole number of them along K.
+        family, tma = family if tma and depth % 16 == 0 else "unaligned", False
+    elif not tma:
+        family = "unaligned"
     tile, count = tiles.choose(target, family, tma, rows, cols, out.element_size())
     if family == "blockwise":
         a_square, b_square = constants

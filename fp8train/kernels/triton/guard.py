@@ -35,8 +35,8 @@ def grids(
 
 def sum_parts(sums: torch.Tensor | None, column_sum: torch.Tensor | None) -> None:
     """Finish the column sums of a cast that has no second pass to do it."""
-    if sums is not None:
-        torch.sum(sums, 0, out=column_sum)
+    if sums is not None and column_sum is not None:
+        column_sum.copy_(sums.sum(0))
 
 
 @triton.jit

@@ -4,9 +4,11 @@ A table maps an architecture and a kernel family to a tile for large products an
 ones. So a new batch length never autotunes, and compiles at most one more kernel.
 """
 
+import contextlib
 import functools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,7 +48,7 @@ def why_unusable(family: str, tile: Tile) -> str | None:
         return "its fields must be positive integers"
     if not {tile.m, tile.n, tile.k} <= {64, 128, 256} or tile.warps not in (4, 8):
         return "m, n and k must be 64, 128 or 256, and warps 4 or 8"
-    if family in ("promoted", "pointer") and tile.k > PROMOTION_DEPTH:
+    if family in ("promoted", "unaligned") and tile.k > PROMOTION_DEPTH:
         return f"promotion needs k of at most {PROMOTION_DEPTH}"
     if family == "blockwise" and (tile.k != 128 or tile.n > 128):
         return "blockwise needs k of 128 and n of at most 128"
@@ -101,13 +103,23 @@ def families(arch: int) -> dict[str, dict[str, Tile]]:
     }
 
 
+@contextlib.contextmanager
+def trying(arch: int, family: str, tile: Tile) -> Iterator[None]:
+    """Use `tile` for all products of one family."""
+    families(arch)[family] = dict.fromkeys(SIZES, tile)
+    choose.cache_clear()
+    try:
+        yield
+    finally:
+        families.cache_clear()
+        choose.cache_clear()
+
+
 @functools.lru_cache(maxsize=4096)
 def choose(
     target: Target, family: str, tma: bool, rows: int, cols: int, out_bytes: int
 ) -> tuple[Tile, int]:
     """The tile for a `[rows, cols]` output, and how many of them cover it."""
-    if not tma and target.arch >= 90 and family in ("fast", "promoted"):
-        family = "pointer"
     sizes = families(target.arch)[family]
 
     def count(tile: Tile) -> int:

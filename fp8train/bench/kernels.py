@@ -1,0 +1,111 @@
+"""Single kernels: GEMMs beside cuBLAS, and memory-bound kernels beside a copy of as many bytes."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8train.bench.timing import Row, Shape, baseline, compare
+from fp8train.doctor.gemm_checks import PAIRS, quantized
+from fp8train.formats.elements import E4M3
+from fp8train.kernels import backends, cublas
+from fp8train.kernels.interface import Delayed, Epilogue, Producer
+from fp8train.recipes import resolve
+from fp8train.recipes.state import new_counter, new_slot
+
+
+def gemm(device_name: str, shape: Shape, pair: str) -> list[Row]:
+    device, (first, second, fast) = torch.device(device_name), PAIRS[pair]
+    plain, dtype = baseline(device)
+    x, w = (torch.randn(rows, shape[1], device=device, dtype=dtype) for rows in shape[::2])
+    a, b = quantized(x, first, "auto"), quantized(w, second, "auto")
+    ours, epilogue = backends.resolve("auto", device), Epilogue(out_dtype=dtype)
+    contenders = {"ours": lambda: ours.matmul(a, b, fast, epilogue), plain: lambda: x @ w.t()}
+    note = cublas.why_unsupported(a, b) if device.type == "cuda" else "emulated"
+    if note is None:
+        # Prepared beforehand, so that only torch's own kernel is timed.
+        (left, left_scales), (right, right_scales) = (cublas.operand(q) for q in (a, b))
+        arguments = (left, right.t(), left_scales, right_scales.t())
+        peer = functools.partial(torch._scaled_mm, *arguments, out_dtype=dtype, use_fast_accum=fast)
+        try:
+            peer()
+            contenders["_scaled_mm"] = peer
+        except (RuntimeError, ValueError) as error:
+            note = f"torch._scaled_mm refused: {str(error).splitlines()[0]}"
+    seconds = compare(contenders, device, graphed=True)
+    note = f"{2 * shape[0] * shape[1] * shape[2] / seconds['ours'] / 1e12:.4g} TFLOPS; {note or ''}"
+    return [{"case": f"GEMM {pair}", "shape": shape, "seconds": seconds, "note": note.strip("; ")}]
+
+
+def _bytes(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return value.numel() * value.element_size()
+    if hasattr(value, "scales"):
+        return _bytes((value.data, value.scales))
+    return sum(map(_bytes, value)) if isinstance(value, tuple | list) else 0
+
+
+def _beside_copy(case: str, call: Callable[[], object], read: Any, graphed: bool = True) -> Row:
+    """The copy moves what `call` must: `read`, and its result."""
+    moved, device = _bytes(read) + _bytes(call()), read[0].device
+    source = torch.zeros(moved // 2, dtype=torch.uint8, device=device)
+    target = torch.empty_like(source)
+    seconds = compare({"ours": call, "copy": lambda: target.copy_(source)}, device, graphed)
+    note = f"{moved / seconds['ours'] / 1e9:.4g} GB/s"
+    return {"case": case, "shape": tuple(read[0].shape), "seconds": seconds, "note": note}
+
+
+def cast(device_name: str, shape: Shape, recipe_name: str) -> list[Row]:
+    """An input's cast to both copies. A scheme that must read twice is credited with both reads."""
+    device, recipe = torch.device(device_name), resolve(recipe_name)
+    x = torch.randn(shape[:2], device=device, dtype=baseline(device)[1])
+    schemes = (recipe.scheme("input"), recipe.columnwise_scheme("input"))
+    delayed, counter = None, new_counter(recipe, "input", 0, device)
+    if (slot := new_slot(recipe, "input", device)) and recipe.delay:
+        delayed = Delayed(slot.gain.fill_(slot.target / 8), slot.pending, recipe.delay.guard_window)
+    reads = 2 if delayed is None and not schemes[0].block_cols else 1
+    backend = backends.resolve("auto", device)
+    call = functools.partial(backend.cast, x, *schemes, delayed, counter, None, None)
+    return [_beside_copy(f"cast {recipe_name}", call, [x] * reads)]
+
+
+def others(device_name: str, shape: Shape) -> list[Row]:
+    return list(_others(torch.device(device_name), shape))
+
+
+def _others(device: torch.device, shape: Shape) -> Iterator[Row]:
+    backend, bind = backends.resolve("auto", device), functools.partial
+    # The scales of 64 such matrices, so that a launch has enough to move.
+    size = (shape[0], -(-shape[1] // 32))
+    scales = [torch.randint(256, size, dtype=torch.uint8, device=device) for _ in range(64)]
+    flats = backend.swizzle(scales)
+    yield _beside_copy("swizzle 64", bind(backend.swizzle, scales), scales, False)
+    yield _beside_copy("unswizzle 64", bind(backend.unswizzle, flats, [size] * 64), scales, False)
+
+    x, up, grad = torch.randn(3, *shape[:2], device=device, dtype=baseline(device)[1])
+    data, weight = x.to(E4M3), x[0]
+    yield _beside_copy("transpose", bind(backend.transpose, data, shape[1]), [data])
+    moments = backend.row_moments(x, 1e-5, False)
+    yield _beside_copy("norm moments", bind(backend.row_moments, x, 1e-5, False), [x])
+    scheme, delayed = (
+        resolve("delayed").scheme("input"),
+        Delayed(x.new_ones(1).float() * 8, None, 64.0),
+    )
+    for producer in (Producer("norm", (*moments, weight, None)), Producer("swiglu", (up,))):
+        call = bind(backend.cast, x, scheme, None, delayed, None, None, producer)
+        yield _beside_copy(f"{producer.kind} to FP8", call, [x, *producer.tensors])
+    yield _beside_copy(
+        "norm backward", bind(backend.norm_backward, grad, x, *moments, weight), [x, grad]
+    )
+    yield _beside_copy("swiglu backward", bind(backend.swiglu_backward, grad, x, up), [x, up, grad])
+
+    slots = [slot for _ in range(672) if (slot := new_slot(resolve("delayed"), "input", device))]
+    pending = [slot.pending for slot in slots]
+
+    def update() -> None:
+        torch._foreach_add_(pending, 1.0)
+        backend.update(slots)
+
+    yield {"case": "scale update, 224 layers", "seconds": compare({"ours": update}, device)}

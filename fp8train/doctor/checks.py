@@ -1,0 +1,44 @@
+"""The list of checks that `fp8train doctor` runs."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from fp8train.doctor import cast_checks, gemm_checks, layer_checks
+from fp8train.recipes.names import RECIPES
+
+# A check raises if a result is wrong, and returns a reason if it does not apply to the device.
+Check = Callable[[torch.device], str | None]
+
+
+def _all_checks() -> dict[str, Check]:
+    bind = functools.partial
+    checks: dict[str, Check] = {"rounding": cast_checks.rounding}
+    for pair in gemm_checks.PAIRS:
+        checks[f"GEMM {pair}"] = bind(gemm_checks.gemm, pair=pair)
+    for name in RECIPES:
+        for role in ("weight", "grad"):
+            checks[f"cast {name} {role}"] = bind(cast_checks.casts, recipe=name, role=role)
+    checks |= {
+        "cast layouts": cast_checks.layouts,
+        "GEMM promotion": gemm_checks.promotion,
+        "GEMM epilogues": gemm_checks.epilogues,
+        "swizzle and transpose": cast_checks.scale_layouts,
+        "scale update": cast_checks.scale_update,
+        "norms and SwiGLU": cast_checks.producers,
+    }
+    for name in RECIPES:
+        checks[f"layer {name}"] = bind(layer_checks.tracks_reference, recipe=name)
+        checks[f"CUDA graph {name}"] = bind(layer_checks.cuda_graph, recipe=name)
+    for pair in gemm_checks.PAIRS:
+        checks[f"cublas {pair}"] = bind(gemm_checks.gemm, pair=pair, backend="cublas")
+    return checks
+
+
+CHECKS = _all_checks()
+
+
+def run_check(name: str, device: str) -> str | None:
+    torch.manual_seed(0)
+    return CHECKS[name](torch.device(device))

@@ -1,0 +1,155 @@
+"""Compiling, for a named GPU, what real launches would, and judging the machine code."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fp8train.doctor.machine_code import disassemble
+from fp8train.doctor.stub_driver import compiling_for
+from fp8train.formats import QuantizedTensor, Scheme
+from fp8train.formats.elements import E4M3
+from fp8train.kernels import triton as backend
+from fp8train.kernels.interface import Delayed, Epilogue, Producer, allocate
+from fp8train.kernels.triton.runtime import TARGETS
+from fp8train.recipes import resolve
+from fp8train.recipes.state import new_counter, new_slot
+
+SIZE = 4096
+_CPU = torch.device("cpu")
+_WIDE = ["16-byte loads"]
+
+# A launch, and the features that its kernels need: all of them, or those that a name picks out.
+Launch = tuple[Callable[[], object], dict[str, list[str]]]
+
+
+def _matrix(
+    rows: int = SIZE, cols: int = SIZE, dtype: torch.dtype = torch.bfloat16
+) -> torch.Tensor:
+    return torch.empty((rows, cols), dtype=dtype, device=_CPU)
+
+
+def _cast(
+    recipe: Any, role: str, x: torch.Tensor, both: bool = True, producer: Producer | None = None
+) -> None:
+    chosen = resolve(recipe)
+    slot, delay, delayed = new_slot(chosen, role, _CPU), chosen.delay, None
+    if slot is not None and delay is not None:
+        delayed = Delayed(slot.gain, slot.pending, delay.guard_window * delay.guard)
+    columnwise = chosen.columnwise_scheme(role) if both else None
+    counter = new_counter(chosen, role, 0, _CPU)
+    column_sum = x.dtype if role == "grad" else None
+    backend.cast(x, chosen.scheme(role), columnwise, delayed, counter, column_sum, producer)
+
+
+def _gemm(
+    a: Scheme, b: Scheme, fast: bool, epilogue: Epilogue, shape: tuple[int, int, int] = (SIZE,) * 3
+) -> None:
+    rows, depth, cols = shape
+    like = _matrix(1, 1)
+    backend.matmul(allocate(a, rows, depth, like), allocate(b, cols, depth, like), fast, epilogue)
+
+
+def _casts(arch: int) -> Iterator[tuple[str, Launch]]:
+    x, vector, moments = _matrix(), _matrix()[0], _matrix(1, SIZE, torch.float32)[0]
+    wide = {"": _WIDE}
+    for recipe in ("delayed", "current", "rowwise", "blockwise", "mxfp8"):
+        features = {"": _WIDE + ["inf check"] * (recipe in ("delayed", "current"))}
+        yield f"cast {recipe} grad", (functools.partial(_cast, recipe, "grad", x), features)
+    yield "cast blockwise weight", (lambda: _cast("blockwise", "weight", x), wide)
+    yield (
+        "cast delayed fp32",
+        (lambda: _cast("delayed", "weight", _matrix(dtype=torch.float32)), wide),
+    )
+    yield "cast unguarded", (lambda: _cast({"guard": False}, "input", x), wide)
+    yield "cast 1×1", (lambda: _cast("delayed", "grad", _matrix(1, 1)), {})
+    for role in ("input", "weight", "grad"):
+        native = ["FP4 conversion"] * (arch >= 100 and role != "grad")
+        yield (
+            f"cast nvfp4 {role}",
+            (functools.partial(_cast, "nvfp4", role, x), {"": _WIDE + native}),
+        )
+    for producer in (
+        Producer("norm", (moments, moments, vector, vector)),
+        Producer("swiglu", (x,)),
+    ):
+        launch = functools.partial(_cast, "delayed", "input", x, False, producer)
+        yield f"cast after {producer.kind}", (launch, wide)
+    yield "norm moments", (lambda: backend.row_moments(x, 1e-5, True), wide)
+    yield "norm backward", (lambda: backend.norm_backward(x, x, moments, moments, vector), wide)
+    yield "swiglu backward", (lambda: backend.swiglu_backward(x, x, x), wide)
+    yield "transpose", (lambda: backend.transpose(_matrix(dtype=E4M3), SIZE), wide)
+    scales = _matrix(SIZE, 128, torch.uint8)
+    yield "swizzle", (lambda: backend.swizzle([scales]), wide)
+    yield "unswizzle", (lambda: backend.unswizzle([scales.flatten()], [(SIZE, 128)]), wide)
+    slot = new_slot(resolve("delayed"), "input", _CPU)
+    assert slot is not None
+    yield "scale update", (lambda: backend.update([slot]), {})
+
+
+def _gemms(arch: int) -> Iterator[tuple[str, Launch]]:
+    loads = ["TMA loads", "TMA stores"] if arch >= 90 else _WIDE
+    fp8 = {"": ["FP8 MMA", *loads]}
+    promoted = {"": fp8[""] + ["promotion"] * (arch < 100)}
+    tensor, grad, row = Scheme("tensor"), Scheme("tensor", "e5m2"), Scheme("row")
+    strip, square = Scheme("block"), Scheme("block", block_rows=128)
+    one, small = torch.ones(1, dtype=torch.float32, device=_CPU), (256, SIZE, 256)
+    plain, biased, wide = Epilogue(), Epilogue(_matrix()[0]), Epilogue(out_dtype=torch.float32)
+
+    def gemm(*arguments: Any) -> Callable[[], None]:
+        return functools.partial(_gemm, *arguments)
+
+    yield "GEMM tensor fast", (gemm(tensor, tensor, True, biased), fp8)
+    yield "GEMM tensor promoted", (gemm(grad, tensor, False, plain), promoted)
+    yield "GEMM tensor fp32 out", (gemm(grad, tensor, False, wide), promoted)
+    yield "GEMM tensor fast fp32 out", (gemm(tensor, tensor, True, wide), fp8)
+    yield "GEMM tensor FP8 out", (gemm(tensor, grad, True, Epilogue(None, one, one, E4M3)), fp8)
+    yield "GEMM tensor small", (gemm(grad, tensor, False, plain, small), promoted)
+    yield "GEMM row fast", (gemm(row, row, True, biased), fp8)
+    yield "GEMM row promoted", (gemm(row, row, False, plain), promoted)
+    yield "GEMM blockwise 128×128", (gemm(strip, square, False, biased), fp8)
+    yield "GEMM blockwise 1×128", (gemm(strip, strip, False, wide), fp8)
+    yield "GEMM blockwise small", (gemm(strip, square, False, plain, small), fp8)
+    ragged = {"": ["FP8 MMA", loads[0]]}
+    yield "GEMM ragged N", (gemm(tensor, tensor, True, plain, (SIZE, SIZE, SIZE + 1)), ragged)
+    yield "GEMM 1×1×1", (gemm(row, tensor, False, plain, (1, 1, 1)), ragged)
+    odd = QuantizedTensor(_matrix(SIZE, 1001, E4M3), one, tensor, (SIZE, 1001))
+    yield "GEMM ragged K", (lambda: backend.matmul(odd, odd, False, plain), {"": ["FP8 MMA"]})
+    for name in ("mxfp8", "nvfp4"):
+        scheme = resolve(name).scheme("input")
+        native = {"": ["block-scale MMA", *loads]}
+        decoded = {"decode_blocks": _WIDE, "gemm_dense": ["bf16 MMA", *loads]}
+        features = native if arch >= 100 else decoded
+        yield f"GEMM {name}", (gemm(scheme, scheme, False, biased), features)
+        yield f"GEMM {name} small fp32 out", (gemm(scheme, scheme, False, wide, small), features)
+
+
+@functools.cache
+def launches(target: str) -> dict[str, Launch]:
+    arch = TARGETS[target].arch
+    return dict([*_gemms(arch), *_casts(arch)])
+
+
+def inspect_launch(target: str, name: str) -> list[dict[str, Any]]:
+    """One row for each kernel of the launch called `name`."""
+    launch, features = launches(target)[name]
+    with compiling_for(TARGETS[target]) as kernels:
+        launch()
+    rows = []
+    for kernel in dict.fromkeys(kernels):
+        code = disassemble(kernel)
+        needed = features.get(code.name, features.get("", []))
+        rows.append(
+            {
+                "kernel": code.name,
+                "registers": code.registers,
+                "spill_bytes": code.spill_bytes,
+                "shared_bytes": code.shared_bytes,
+                "features": [need for need in needed if code.has(need, TARGETS[target].arch)],
+                "faults": code.faults(TARGETS[target], needed),
+            }
+        )
+    if not rows:
+        raise RuntimeError("it launched no kernel")
+    return rows

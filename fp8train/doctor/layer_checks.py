@@ -1,0 +1,80 @@
+"""Whole training steps on the Triton backend."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from fp8train.doctor.compare import same_bits, within
+from fp8train.modules import Fp8Linear, fp8_state_dict
+
+
+def _step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, grad: Tensor) -> Tensor:
+    optimizer.zero_grad()
+    x.grad = None
+    out = model(x)
+    out.backward(grad)
+    optimizer.step()
+    return out.detach()
+
+
+def _set_up(device: torch.device, recipe: str, backend: str) -> tuple[Fp8Linear, Tensor, Tensor]:
+    torch.manual_seed(0)
+    layer = Fp8Linear(144, 50, device=device, recipe=recipe, backend=backend)
+    x, grad = torch.randn(65, 144, device=device), torch.randn(65, 50, device=device)
+    return layer, x.requires_grad_(), grad
+
+
+def tracks_reference(device: torch.device, recipe: str) -> None:
+    """Equal casts give equal state. The products differ only by accumulation, within 1%."""
+    results = []
+    for backend in ("triton", "reference"):
+        layer, x, grad = _set_up(device, recipe, backend)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
+        out = [_step(layer, optimizer, x, grad) for _ in range(2)][-1]
+        gradients = {name: parameter.grad for name, parameter in layer.named_parameters()}
+        results.append(({"output": out, "input": x.grad, **gradients}, fp8_state_dict(layer)))
+    (got, got_state), (expected, expected_state) = results
+    for name, tensor in expected.items():
+        assert tensor is not None
+        within(f"{recipe} {name}", got[name], tensor, 0.01 * float(tensor.abs().max()))
+    for key, tensor in expected_state.items():
+        same_bits(f"{recipe} state {key}", got_state[key], tensor)
+
+
+@contextlib.contextmanager
+def _no_host_sync() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def cuda_graph(device: torch.device, recipe: str) -> str | None:
+    """A step needs no host sync, and replaying it equals running it, even as the guard fires."""
+    if device.type != "cuda":
+        return "needs a GPU"
+    eager, x, grad = _set_up(device, recipe, "triton")
+    graphed, static = copy.deepcopy(eager), x.detach().clone().requires_grad_()
+    first, second = (torch.optim.SGD(layer.parameters(), lr=0.01) for layer in (eager, graphed))
+    _step(eager, first, x, grad)
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        _step(graphed, second, static, grad)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = _step(graphed, second, static, grad)
+    for growth in (1.0, 100.0, 0.01):
+        with torch.no_grad():
+            static.copy_(x.mul_(growth))
+        with _no_host_sync():
+            out = _step(eager, first, x, grad)
+        graph.replay()
+        same_bits(f"{recipe} replayed output", replayed, out)
+        same_bits(f"{recipe} replayed weight", graphed.weight.detach(), eager.weight.detach())
+    return None

@@ -1,0 +1,54 @@
+"""Doctor's two runs, as streams of findings."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fp8train.doctor import machine
+from fp8train.doctor.checks import CHECKS
+from fp8train.doctor.runner import Job, Outcome, run_jobs
+
+TARGETS = ("sm_89", "sm_90", "sm_100", "sm_120")
+
+# "status" is "ok", "skipped" or "FAILED"; the rest depends on the run.
+Finding = dict[str, Any]
+
+
+def select(names: Sequence[str], only: str | None) -> list[str]:
+    chosen = [name for name in names if only is None or only.lower() in name.lower()]
+    if not chosen:
+        raise ValueError(f"--only {only!r} is part of no name; the names are: {', '.join(names)}")
+    return chosen
+
+
+def _run(jobs: list[Job], seconds: float, interpret: bool) -> Iterator[Outcome]:
+    # Compiling takes most of the time, and takes one core for each kernel.
+    workers = max(1, min(6, (os.cpu_count() or 1) // 2))
+    environment = {"TRITON_INTERPRET": str(int(interpret)), "OMP_NUM_THREADS": "2"}
+    return run_jobs(
+        jobs, seconds=seconds, seconds_per_job=180, workers=workers, environment=environment
+    )
+
+
+def check_values(only: str | None, seconds: float) -> Iterator[Finding]:
+    """On the GPU if there is one that has FP8, and otherwise in the interpreter."""
+    device = machine.device().type
+    function = "fp8train.doctor.checks:run_check"
+    jobs = [Job(name, function, (name, device)) for name in select(list(CHECKS), only)]
+    for job, skipped, error in _run(jobs, seconds, interpret=device == "cpu"):
+        status = "FAILED" if error else "skipped" if skipped else "ok"
+        yield {"name": job.name, "status": status, "detail": error or skipped or ""}
+
+
+def check_machine_code(target: str, only: str | None, seconds: float) -> Iterator[Finding]:
+    from fp8train.doctor.compiled import launches
+
+    function = "fp8train.doctor.compiled:inspect_launch"
+    jobs = [Job(name, function, (target, name)) for name in select(list(launches(target)), only)]
+    for job, kernels, error in _run(jobs, seconds, interpret=False):
+        if error:
+            yield {"name": job.name, "status": "FAILED", "detail": error}
+        for kernel in kernels or ():
+            status = "FAILED" if kernel["faults"] else "ok"
+            detail = "; ".join(kernel["faults"]) or ", ".join(kernel["features"])
+            yield {"name": job.name, "status": status, "detail": detail, **kernel}
