@@ -127,7 +127,7 @@ def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result
     modules = modules_by_weight(model)
 
     def fetch(key: str) -> Tensor:
-        value = state[key] if key in state else _parametrized_weight(modules[key])
+        value: Any = state[key] if key in state else _parametrized_weight(modules[key])
         return value.full_tensor() if is_dtensor(value) else value
 
     if not any(map(is_dtensor, state.values())):
@@ -203,6 +203,11 @@ def _describe(
     for key, layer in contents.layers.items():
         if key in identity and identity[key] in first:
             contents.entries[key] = layer.noting(tied_to=first[identity[key]])
+        elif (master := layer.record.tied_to) is not None:
+            # A frozen layer names its master within the model that was loaded.
+            above = [key[: end + 1] for end, char in enumerate(key) if char == "."]
+            found = (prefix + master for prefix in ("", *above) if prefix + master in rest)
+            contents.entries[key] = layer.noting(tied_to=next(found, None))
     return contents
 
 

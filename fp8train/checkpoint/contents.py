@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -90,6 +90,7 @@ class Layer:
 
 
 Entry = Plain | Layer
+Sized = TypeVar("Sized", bound=Entry)
 
 
 @dataclass
@@ -151,9 +152,9 @@ class Contents:
         return best[0]
 
 
-def batches(entries: Mapping[str, Entry], limit: int) -> Iterator[dict[str, Entry]]:
+def batches(entries: Mapping[str, Sized], limit: int) -> Iterator[dict[str, Sized]]:
     """Runs of entries, in order, of at most `limit` bytes. A larger entry stands alone."""
-    batch: dict[str, Entry] = {}
+    batch: dict[str, Sized] = {}
     size = 0
     for key, entry in entries.items():
         if batch and size + entry.nbytes > limit:

@@ -162,6 +162,12 @@ class _Export:
             if record.static_input is None and (untrained or kind == "nvfp4"):
                 how = "stay in high precision" if kind == "nvfp4" else "are dynamic, per token"
                 self.note(f"no history gives a static input scale, so activations {how}", name)
+        if len({record.scheme.kind for record in records.values()}) > 1:
+            self.note(
+                "mixes schemes, which transformers loads by default but not with dequantize=True; "
+                "--recipe gives all layers one",
+                str(self.out),
+            )
         linears = (key for key, module in modules.items() if isinstance(module, nn.Linear))
         rest = [name for key in linears if (name := key.removesuffix(".weight")) not in records]
         if self.format == deepseek.NAME:

@@ -28,8 +28,9 @@ def import_checkpoint(
         _write_dequantized(contents, target, force, shard_size)
         return contents
     existing, sources = files.parts(target), [Location.of(source), *contents.files]
-    if any(part.is_same(file) for part in (target, *existing) for file in sources):
-        raise ValueError(f"{target} is the source; write to another file")
+    within = any(target.parent.is_same(part) for part in sources) and target.is_file()
+    if within or any(part.is_same(file) for part in (target, *existing) for file in sources):
+        raise ValueError(f"{target} is the source, or part of it; write to another file")
     if existing and not force and not target.is_dir():
         raise FileExistsError(f"{existing[0]} exists; pass --force to replace it")
     native.write(contents, target, shard_size)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +19,14 @@ from fp8train.checkpoint.contents import (
     Record,
     batches,
     compact,
-    moved,
 )
 from fp8train.checkpoint.files import Location, Put
 from fp8train.formats import CompactTensor, Scheme
+from fp8train.formats.scheme import round_up
 
 KIND = "model"
+
+_ALIGNMENT = 8
 
 # Each scheme's elements and block heights.
 SCHEMES = {
@@ -104,16 +106,30 @@ def _read_tensors(
     taken: Mapping[str, str],
 ) -> dict[str, Tensor]:
     """One shard's tensors on the CPU. A device holds only one batch of them at a time."""
-    found = [(key, e.read().cpu()) for key, e in entries.items() if isinstance(e, Plain)]
-    for batch in batches({k: e for k, e in entries.items() if isinstance(e, Layer)}, batch_size):
-        layers = {key: entry for key, entry in batch.items() if isinstance(entry, Layer)}
-        matrices = [moved(m, "cpu") for m in compact([e.read() for e in layers.values()])]
+    # One allocation. Many, between the temporaries of quantizing, would fragment the heap.
+    size = sum(entry.nbytes + 2 * _ALIGNMENT for entry in entries.values())
+    free = torch.empty(size, dtype=torch.uint8, device="cpu")
+
+    def keep(tensor: Tensor) -> Tensor:
+        nonlocal free
+        if tensor.nbytes > batch_size:  # a second copy would cost more than it saves
+            return tensor.cpu()
+        place, free = free[: tensor.nbytes], free[round_up(tensor.nbytes, _ALIGNMENT) :]
+        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def quantized(layers: Mapping[str, Layer]) -> Iterator[tuple[str, Tensor]]:
+        matrices = compact([layer.read() for layer in layers.values()])
         for (key, layer), matrix in zip(layers.items(), matrices, strict=True):
-            static = layer.record.static_input
-            scale = None if static is None else scalar(static)
-            values = (matrix.data, matrix.scales, matrix.global_gain, scale)
-            named = zip(naming(key, matrix.scheme.kind), values, strict=True)
-            found += [(name, value) for name, value in named if value is not None]
+            names = naming(key, matrix.scheme.kind)
+            yield from ((names.data, keep(matrix.data)), (names.scales, keep(matrix.scales)))
+            if matrix.global_gain is not None:
+                yield names.global_gain, matrix.global_gain.cpu()
+            if layer.record.static_input is not None:
+                yield names.static_input, scalar(layer.record.static_input)
+
+    found = [(key, keep(e.read())) for key, e in entries.items() if isinstance(e, Plain)]
+    for batch in batches({k: e for k, e in entries.items() if isinstance(e, Layer)}, batch_size):
+        found += quantized(batch)
     tensors: dict[str, Tensor] = {}
     for name, tensor in found:
         if name in tensors or name in taken:

@@ -21,9 +21,9 @@ from fp8train.modules.linear import plain_name
 KIND = "training"
 
 # What hyperparameters are commonly made of. A weights-only load gets inert stand-ins for them.
-_HARMLESS = ("pathlib.", "omegaconf.", "numpy.", "argparse.Namespace", "typing.Any")
+_HARMLESS: tuple[str, ...] = ("pathlib.", "omegaconf.", "numpy.", "typing.Any")
 _HARMLESS += tuple(f"builtins.{name}" for name in ("dict", "list", "int", "str", "object"))
-_HARMLESS += ("collections.defaultdict", "datetime.timedelta")
+_HARMLESS += ("argparse.Namespace", "collections.defaultdict", "datetime.timedelta")
 
 
 def write(checkpoint: Mapping[str, Any], file: Location) -> None:

@@ -19,12 +19,13 @@ import numpy as np
 import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fp8train.checkpoint.container import why_unstorable
 
 # The classes that a file may refer to by name, with their subclasses.
-_CLASSES = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-_CLASSES += (DictConfig, ListConfig)  # type: ignore[assignment]
+_CLASSES = (nn.Module, Optimizer, LRScheduler, DictConfig, ListConfig)
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
 
 

@@ -23,7 +23,7 @@ def read(reader: Reader, shards: Sequence[Shard]) -> Contents:
         name = description.get("format") if isinstance(description, dict) else description
         if str(name) not in _KINDS:
             raise reader.unsupported(f"the format of tensor '{stem}weight'", name)
-        reader.add(stem, [_KINDS[name]], tiled=True)
+        reader.add(stem, [_KINDS[str(name)]], tiled=True)
     for marker in reader.stems("scaled_fp8"):
         del reader.rest[f"{marker}scaled_fp8"]
         for stem in reader.stems("scale_weight", "scale_input"):
@@ -37,7 +37,7 @@ def read(reader: Reader, shards: Sequence[Shard]) -> Contents:
 
 
 def _descriptions(reader: Reader, shards: Sequence[Shard]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for shard in shards:
         if _HEADER_KEY in shard.metadata:
             header = parse_json(shard.metadata[_HEADER_KEY], f"{_HEADER_KEY} of {shard.file}")
