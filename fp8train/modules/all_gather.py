@@ -39,8 +39,9 @@ class ShardedWeight:
         self.group = None if spans_world else param.mesh_info.shard_process_group
         self.cohort = [self]
         self.amax: Tensor | None = None
-        self._stamp: tuple[int, int] | None = None
-        self._gathered_in_eval = False
+        self._stamp: tuple[int, int, bool] | None = None
+        self._gathered_in_eval = False  # since the amax was set
+        self.cast_for_training = True  # the mode of the latest gather
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the layer is not managed by FSDP
@@ -56,14 +57,10 @@ class ShardedWeight:
     def set_amax(self, amax: Tensor | None) -> None:
         self.amax, self._stamp, self._gathered_in_eval = amax, self._version(), False
 
-    def mode_changed(self) -> None:
-        """Weights are often swapped for validation, and a unit may still hold the other mode's."""
-        self.amax = None
-        if self.unit._training_state.name == "IDLE":
-            self.unit.reshard()
-
-    def _version(self) -> tuple[int, int]:
-        return id(self.param.sharded_param), self.param.sharded_param._version
+    def _version(self) -> tuple[int, int, bool]:
+        """The mode counts, since averaged weights are swapped in for validation through `.data`."""
+        parameter = self.param.sharded_param
+        return id(parameter), parameter._version, self.layer.training
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], None]:
         param, scheme, training = self.param, self.scheme, self.layer.training
@@ -83,7 +80,7 @@ class ShardedWeight:
                 refresh([weight for weight in self.cohort if weight.group is self.group])
             assert self.amax is not None
             staged[rows:].copy_(self.amax)
-            self._gathered_in_eval = not training
+            self._gathered_in_eval, self.cast_for_training = not training, training
         caster = self.layer._casters["weight"]
         caster.move(staged.device)
         q = caster.cast(staged, True, False, training).rowwise
@@ -174,6 +171,7 @@ def enable(model: nn.Module, layers: Sequence["Fp8Linear"]) -> None:
         if not layer._gather_obstacle:
             layer._gather = param.fp8_shard = ShardedWeight(layer, unit, param)
             _rebuild(layer._gather, _extended(type(param)))
+            unit.unshard = functools.partial(_unshard, unit)
     cohort = [layer._gather for layer in wanted if layer._gather and layer._gather.needs_amax]
     for weight in cohort:
         weight.cohort = cohort
@@ -221,6 +219,15 @@ def _sharding_obstacle(layer: "Fp8Linear", param: Any) -> str:
 def _extended(cls: type) -> type:
     shown = property(lambda param: param.fp8_shard)
     return type(cls.__name__, (cls,), {"_sharded_local_tensor": shown})
+
+
+def _unshard(unit: Any, *args: Any, **kwargs: Any) -> None:
+    """A unit may stay gathered from validation into training, whose scales are others."""
+    if unit.is_unsharded and unit._training_state.name != "PRE_BACKWARD":
+        weights = (getattr(param, "fp8_shard", None) for param in unit.fsdp_params)
+        if any(w and w.needs_amax and w.cast_for_training != w.layer.training for w in weights):
+            unit._to_sharded()
+    type(unit).unshard(unit, *args, **kwargs)
 
 
 def _rebuild(weight: ShardedWeight, cls: type) -> None:

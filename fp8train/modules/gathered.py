@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fp8train.formats import QuantizedTensor, Scheme
-from fp8train.kernels import layout
+from fp8train.kernels import dispatch, layout
 from fp8train.kernels.interface import allocate
 from fp8train.modules.operands import Matrix, Operand, Saved
 
@@ -100,18 +100,25 @@ class Transposed(NamedTuple):
     shape: tuple[int, int]
     backend: str
 
-    def restore(self, saved: Saved) -> Matrix:
+    def restore(self, saved: Saved, after: Tensor | None = None) -> Matrix:
         data, scales, gain = saved
-        rows, cols = self.shape
-        data, scales = torch.ops.fp8train.transpose(
-            data, scales, self.scheme.key, cols, self.backend
-        )
-        return QuantizedTensor(data, scales, self.scheme, (cols, rows), gain)
+        assert data is not None and scales is not None
+        q = QuantizedTensor(data, scales, self.scheme, self.shape, gain)
+        return transpose(q, self.backend, after)
 
 
-@torch.library.custom_op("fp8train::transpose", mutates_args=())
+def transpose(q: QuantizedTensor, backend: str, after: Tensor | None) -> QuantizedTensor:
+    """`layout.transpose`, traceable. Given a gradient as `after`, compilers keep it in backward."""
+    if not dispatch.is_traced(q.data):
+        return layout.transpose(q, backend)
+    rows, cols = q.shape
+    parts = torch.ops.fp8train.transposed(q.data, q.scales, q.scheme.key, cols, backend, after)
+    return QuantizedTensor(parts[0], parts[1], q.scheme, (cols, rows), q.global_gain)
+
+
+@torch.library.custom_op("fp8train::transposed", mutates_args=())
 def _transpose(
-    data: Tensor, scales: Tensor, scheme: str, cols: int, backend: str
+    data: Tensor, scales: Tensor, scheme: str, cols: int, backend: str, after: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     q = QuantizedTensor(data, scales, Scheme.from_key(scheme), (data.shape[0], cols))
     out = layout.transpose(q, backend)
@@ -119,6 +126,6 @@ def _transpose(
 
 
 @_transpose.register_fake
-def _(data: Tensor, scales: Tensor, scheme: str, cols: int, backend: str) -> tuple[Tensor, Tensor]:
+def _(data: Tensor, scales: Tensor, scheme: str, cols: int, *rest: Any) -> tuple[Tensor, Tensor]:
     out = allocate(Scheme.from_key(scheme), cols, data.shape[0], data)
     return out.data, out.scales

@@ -211,8 +211,6 @@ class Fp8Linear(nn.Linear):
     def train(self, mode: bool = True) -> "Fp8Linear":
         if mode != self.training:
             self._casters["weight"].forget()
-            if self._gather is not None:
-                self._gather.mode_changed()
         return super().train(mode)
 
     def reset_parameters(self) -> None:

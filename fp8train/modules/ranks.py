@@ -60,6 +60,8 @@ class Attachment:
     ) -> None:
         self._model, self._optimizer, self._group = model, weakref.ref(optimizer), group
         self._layers: list[Fp8Linear] = []
+        # Once seen to belong to another optimizer, which may freeze them while this one steps.
+        self._foreign: set[Fp8Linear] = set()
         self._stamp: tuple[int, int] | None = None
         self._stepping = False
         self._hooks = (
@@ -67,6 +69,7 @@ class Attachment:
             optimizer.register_step_post_hook(self._after_step),
         )
         stepping.owners.add(self)
+        self.layers()
 
     def remove(self) -> None:
         """Give the layers back to the update that needs no collective."""
@@ -82,7 +85,8 @@ class Attachment:
         if stamp != self._stamp:
             self._stamp = stamp
             layers = fp8_layers(self._model).values()
-            self._layers = stepping.stepped_by(optimizer, layers, self._model)
+            self._layers = stepping.stepped_by(optimizer, layers, self._model, self._foreign)
+            self._foreign = set(layers).difference(self._layers)
         return self._layers
 
     def _serves(self, optimizer: Optimizer, layers: Sequence[Fp8Linear]) -> bool:

@@ -62,7 +62,7 @@ def choose(
     layers = {
         name: module
         for name, module in modules.items()
-        if isinstance(module, nn.Linear) or is_conv1d(own_class(module))
+        if isinstance(module, nn.Linear | Fp8Linear) or is_conv1d(own_class(module))
     }
     if not layers:
         return []

@@ -4,7 +4,7 @@ import functools
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -61,7 +61,10 @@ def untrack(layer: "Fp8Linear") -> None:
 
 
 def stepped_by(
-    optimizer: Optimizer, layers: Iterable["Fp8Linear"], model: torch.nn.Module | None = None
+    optimizer: Optimizer,
+    layers: Iterable["Fp8Linear"],
+    model: torch.nn.Module | None = None,
+    not_frozen: Container["Fp8Linear"] = (),
 ) -> list["Fp8Linear"]:
     """The layers that `optimizer` trains, and the frozen ones, which follow any optimizer.
 
@@ -73,8 +76,10 @@ def stepped_by(
             held.add(id(getattr(param, "_unsharded_param", None)))
 
     def follows(layer: "Fp8Linear") -> bool:
-        trained = [id(parameter) for parameter in layer.parameters() if parameter.requires_grad]
-        return not trained or not held.isdisjoint(trained)
+        parameters = list(layer.parameters())
+        if not held.isdisjoint(map(id, parameters)):
+            return True
+        return layer not in not_frozen and not any(p.requires_grad for p in parameters)
 
     return [layer for layer in layers if follows(layer)]
 
