@@ -156,8 +156,13 @@ class Monitor:
         losses = [(at, float(value)) for (at, _), value in zip(self._losses, values, strict=True)]
         self._losses = []
 
-        record = {"type": "end" if closing else "sample", "step": self._step, "losses": losses}
-        record.update(since=self._since, first_nonfinite=sighting)
+        record = {
+            "type": "end" if closing else "sample",
+            "since": self._since,
+            "step": self._step,
+            "losses": losses,
+            "first_nonfinite": sighting,
+        }
         self._since = None
         messages = self._write(record if closing else {**record, "operands": rows})
         if sighting is not None and self.first_nonfinite is None:

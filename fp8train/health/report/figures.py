@@ -52,7 +52,7 @@ def _style(figure: go.Figure, height: int, top: int) -> go.Figure:
     margin = {"l": 10, "r": 10, "t": top, "b": 10}
     axes = {"gridcolor": "#e6eaef", "zeroline": False, "automargin": True}
     figure.update_xaxes(axes).update_yaxes(axes)
-    return figure.update_layout(template={}, font_color="#2a3544", height=height, margin=margin)
+    return figure.update_layout(plot_bgcolor="white", height=height, margin=margin)
 
 
 def _menu(buttons: list[dict[str, Any]], **options: Any) -> list[dict[str, Any]]:

@@ -59,6 +59,7 @@ def _section(run: Run) -> dict[str, Any]:
         "name": run.name,
         "recipes": ", ".join(f"{name} ({count})" for name, count in recipes.items()),
         "losses": {label: curve[max(curve)] for label, curve in run.curves.items()},
+        "last_step": max([*map(max, run.curves.values())] or run.columns, default=""),
         "samples": run.samples,
         "ranks": run.ranks,
         "layers": len(ranking),
