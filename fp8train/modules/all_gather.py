@@ -122,7 +122,10 @@ class ShardedWeight:
             scales = scales.repeat_interleave(scheme.block_rows, dim=0)[:rows]
             scales = layout.swizzle_scales(scales, backend=self.layer.backend).view(q.scales.dtype)
         q.scales.data.copy_(scales)
-        return (GatheredWeight(q, dtype), [q.scales]) if out is None else None
+        if out is not None:
+            return None
+        # FSDP2 frees these with the codes. The other kinds of scales are too small to matter.
+        return GatheredWeight(q, dtype), [q.scales] if scheme.swizzled else []
 
 
 def local_amaxes(weights: Sequence[ShardedWeight], device: torch.device) -> Tensor:
@@ -170,7 +173,8 @@ def enable(model: nn.Module, layers: Sequence["Fp8Linear"]) -> None:
         layer._gather_obstacle = recipe_obstacle(layer) or _sharding_obstacle(layer, param)
         if not layer._gather_obstacle:
             layer._gather = param.fp8_shard = ShardedWeight(layer, unit, param)
-            _rebuild(layer._gather, _extended(type(param)))
+            plain: type = type(param)
+            _rebuild(layer._gather, _extended(plain))
             unit.unshard = functools.partial(_unshard, unit)
     cohort = [layer._gather for layer in wanted if layer._gather and layer._gather.needs_amax]
     for weight in cohort:

@@ -17,7 +17,7 @@ from fp8train.modules.report import ConversionReport, build_report
 from fp8train.modules.selection import Choice, Patterns, choose, is_conv1d
 from fp8train.recipes import RecipeLike, resolve
 
-_LAYER_ATTRIBUTES = ("_recipe", "_backend", "_name", "_casters", "_gemms", "_plain_class")
+_ATTRIBUTES = ("_recipe", "_backend", "_name", "_casters", "_gemms", "_plain_class", "_has_run")
 
 
 def convert(
@@ -105,7 +105,7 @@ def _revert_layer(layer: Fp8Linear) -> None:
     stepping.untrack(layer)
     all_gather.disable(layer)
     set_own_class(layer, layer.__dict__.get("_plain_class", nn.Linear))
-    for name in _LAYER_ATTRIBUTES:
+    for name in _ATTRIBUTES:
         layer.__dict__.pop(name, None)
 
 

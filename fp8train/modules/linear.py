@@ -29,6 +29,7 @@ class Fp8Linear(nn.Linear):
     # Set once FSDP2 has sharded a layer whose recipe has `fp8_all_gather`: the one or the other.
     _gather: all_gather.ShardedWeight | None = None
     _gather_obstacle: str | None = None
+    _has_run = False
 
     def __init__(
         self,
@@ -101,6 +102,10 @@ class Fp8Linear(nn.Linear):
         dtype = self._output_dtype(input, weight, bias)
         if casters["grad"].device != input.device:
             self._move_state(input.device)
+        if torch.compiler.is_compiling():
+            stepping.note_compilation()
+        elif not self._has_run:
+            self._has_run = True
         differentiable = torch.is_grad_enabled()
         need_x, need_w = (
             differentiable and input.requires_grad,

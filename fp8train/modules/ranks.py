@@ -187,6 +187,7 @@ def _update(layers: Sequence[Fp8Linear], group: "dist.ProcessGroup | None") -> N
     if layers and _is_shared(group):
         _reduce(casters, _gathered(layers), _device(layers, group), group)
     stepping.advance(casters)
+    stepping.warn_of_bypassed(layers)
 
 
 def _reduce(

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from fp8train.kernels import backends
@@ -30,6 +31,7 @@ _tracked: "weakref.WeakKeyDictionary[Fp8Linear, None]" = weakref.WeakKeyDictiona
 owners: "weakref.WeakSet[Owner]" = weakref.WeakSet()
 # Counts the layers that have come, gone or changed recipe, for those who keep lists of them.
 changes = 0
+_compiled = False  # compiled layers run without leaving a trace in Python
 
 
 class _Ticket:
@@ -102,6 +104,37 @@ def advance(casters: Iterable[Caster]) -> None:
         backends.resolve(backend if device.type == "cuda" else "reference", device).update(slots)
 
 
+def note_compilation() -> None:
+    global _compiled
+    _compiled = True
+
+
+# What `torch.compiler.assume_constant_result` sets, without importing the compiler.
+note_compilation._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def warn_of_bypassed(layers: Iterable["Fp8Linear"]) -> None:
+    """A weight with a gradient, in a layer that never ran, was multiplied by other code."""
+    # With several ranks, the gradient may be another's.
+    if _compiled or (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return
+    bypassed = [
+        layer
+        for layer in layers
+        if not layer._has_run and any(p.grad is not None for p in layer.parameters())
+    ]
+    for layer in bypassed:
+        layer._has_run = True
+    if bypassed:
+        warnings.warn(
+            f"{', '.join(layer._label() for layer in bypassed[:3])}"
+            f"{f' and {len(bypassed) - 3} more' if len(bypassed) > 3 else ''} got gradients but "
+            "never ran: the model reads the weight directly, in high precision. Call the layer, "
+            "or exclude it from conversion.",
+            stacklevel=4,
+        )
+
+
 @torch._disable_dynamo
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     owned = {layer for owner in owners for layer in owner.layers()}
@@ -110,6 +143,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         return
     layers = stepped_by(optimizer, bare)
     advance(casters_of(layers))
+    warn_of_bypassed(layers)
     for layer in layers:
         if layer._gather is not None:
             layer._gather.set_amax(None)

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.distributed.common import (
     backward,
     converted,
     count_all_reduces,
+    gradients,
     mesh,
     optimizer_for,
     own_batch,
@@ -212,6 +214,38 @@ def test_compiled_blocks_compile_once_and_equal_eager_ones(name):
     assert_same_state(snapshot(compiled), snapshot(eager))
     if name == "delayed":
         assert_saves_only_freed_weights(compiled)
+
+
+@on_ranks(2)
+def test_frozen_weights_and_gradient_accumulation():
+    results = []
+    for gather in (True, False):
+        model = converted(recipe_of(gather=gather))
+        model.blocks[0].requires_grad_(False)
+        optimizer = optimizer_for(shard(model))
+        for step in range(2):
+            backward(model, *own_batch(5 + step))
+            train(model, optimizer, [step])
+        results.append(snapshot(model))
+    assert_same_state(*results)
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available() or not find_spec("triton"),
+    reason="the ranks need Triton's interpreter",
+)
+@on_ranks(2)
+def test_the_triton_kernels_take_a_gathered_weight():
+    results = []
+    for gather in (True, False):
+        torch.manual_seed(0)
+        layer = fp8train.Fp8Linear(40, 33, recipe=recipe_of(gather=gather), backend="triton")
+        optimizer_for(fully_shard(layer, mesh=mesh()))
+        x = torch.randn(5, 40, requires_grad=True)
+        out = layer(x)
+        out.square().sum().backward()
+        results.append({"out": out, "x": x.grad, **gradients(layer)})
+    assert_same_state(*results)
 
 
 @on_ranks(2)

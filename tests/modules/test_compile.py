@@ -96,6 +96,7 @@ def test_twenty_steps_of_any_batch_size_compile_once_and_equal_eager(recipe):
     assert_same_state(got, train(eager, eager, shapes))
 
 
+@pytest.mark.filterwarnings("error:.*never ran")
 @pytest.mark.parametrize("recipe, fuse", [("delayed", True), ("nvfp4", False)])
 def test_blocks_share_one_compiled_graph_but_not_their_state(recipe, fuse):
     def blocks():

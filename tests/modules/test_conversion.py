@@ -230,6 +230,11 @@ def test_bad_options_say_so_and_leave_the_model_alone(options, error, message):
     assert not any(isinstance(module, Fp8Linear) for module in model.modules())
 
 
+def test_data_parallel_replicas_are_refused():
+    with pytest.raises(RuntimeError, match="use DistributedDataParallel"):
+        Fp8Linear(8, 8)._replicate_for_data_parallel()
+
+
 def test_a_model_without_linear_layers_or_no_model():
     with pytest.raises(ValueError, match="no linear layer was converted: the model has none"):
         convert(nn.Conv1d(2, 2, 1), exclude="head")

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fp8train import attach, convert, fp8_state_dict, revert, update_scales
+from fp8train.modules import stepping
 
 
 def build():
@@ -83,6 +84,24 @@ def test_a_step_that_raised_does_not_stop_later_updates():
         optimizer.step(lambda: 1 / 0)
     step(model, optimizer)
     assert steps_seen(model) == [1, 1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("attached", [False, True])
+def test_a_layer_whose_weight_is_used_directly_warns_once(attached, monkeypatch):
+    monkeypatch.setattr(stepping, "_compiled", False)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+    convert(model, "rowwise")
+    optimizer = torch.optim.SGD(model.parameters())
+    if attached:
+        attach(model, optimizer)
+
+    def forward(x):
+        return model[0](x) @ model[1].weight.t()
+
+    with pytest.warns(UserWarning, match="^Fp8Linear '1' got gradients but never ran"):
+        step(forward, optimizer)
+    step(forward, optimizer)
 
 
 def test_bad_arguments():
