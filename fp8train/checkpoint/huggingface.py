@@ -84,7 +84,8 @@ def base_of(model: nn.Module, given: PathLike | None) -> Base | None:
         return None
     inner = found[0]
     config = _unquantized(json.loads(inner.config.to_json_string()))
-    base = Base({**config, "architectures": [_architecture(inner)]})
+    dtype = str(inner.dtype).removeprefix("torch.")
+    base = Base({**config, "architectures": [_architecture(inner)], "dtype": dtype})
     try:
         if origin := given or inner.config.name_or_path:
             base.folder = locate(origin)

@@ -9,10 +9,11 @@ from torch.nn.utils import parametrize
 
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.elements import FLOAT_DTYPES
-from fp8train.kernels import dispatch, layout
-from fp8train.kernels.interface import Delayed, allocate
+from fp8train.kernels import dispatch
+from fp8train.kernels.interface import Delayed
 from fp8train.modules.classes import derive, own_class, set_own_class
 from fp8train.modules.function import Gemm, refuse_double_backward
+from fp8train.modules.gathered import transpose
 from fp8train.recipes import Recipe
 
 # All hold integers, so that `.to(dtype)` cannot round them.
@@ -143,34 +144,11 @@ class _FrozenFunction(torch.autograd.Function):
         if ctx.needs_input_grad[0] and layer._grad_scheme is None:
             grad_x = (grad.to(dtype) @ weight.dequantize().to(dtype)).to(x_dtype)
         elif ctx.needs_input_grad[0]:
-            qg, w_t = layer._quantize(grad, "grad"), _transpose(weight, layer.backend)
+            qg, w_t = layer._quantize(grad, "grad"), transpose(weight, layer.backend, after=grad)
             grad_x = layer._gemm("grad_input").run(qg, w_t, None, dtype, x_dtype)
         if ctx.needs_input_grad[1]:
             grad_b = grad.sum(0, dtype=torch.float32).to(b_dtype)
         return grad_x, grad_b, None, None
-
-
-def _transpose(q: QuantizedTensor, backend: str) -> QuantizedTensor:
-    if not dispatch.is_traced(q.data):
-        return layout.transpose(q, backend)
-    rows, cols = q.shape
-    data, scales = torch.ops.fp8train.transpose(q.data, q.scales, q.scheme.key, cols, backend)
-    return QuantizedTensor(data, scales, q.scheme, (cols, rows), q.global_gain)
-
-
-@torch.library.custom_op("fp8train::transpose", mutates_args=())
-def _transpose_op(
-    data: Tensor, scales: Tensor, scheme: str, cols: int, backend: str
-) -> tuple[Tensor, Tensor]:
-    q = QuantizedTensor(data, scales, Scheme.from_key(scheme), (len(data), cols))
-    out = layout.transpose(q, backend)
-    return out.data, out.scales
-
-
-@_transpose_op.register_fake
-def _(data: Tensor, scales: Tensor, scheme: str, cols: int, backend: str) -> tuple[Tensor, Tensor]:
-    out = allocate(Scheme.from_key(scheme), cols, len(data), data)
-    return out.data, out.scales
 
 
 def freeze(

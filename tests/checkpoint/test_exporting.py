@@ -78,6 +78,15 @@ def test_bf16_holds_the_master_weights(tmp_path):
         assert_same_bits(loaded[key], value.bfloat16())
 
 
+@pytest.mark.parametrize(
+    ("recipe", "dtype"), [("rowwise", torch.float16), ("mxfp8", torch.bfloat16)]
+)
+def test_a_float16_model_stays_so_where_loaders_allow(recipe, dtype, tmp_path):
+    convert(model := llama().half(), recipe)
+    export(model, tmp_path)
+    assert assert_serves(tmp_path, model, recipe).dtype == dtype
+
+
 def test_the_history_gives_static_scales_and_groups_keep_their_bytes(tmp_path):
     model = trained_llama("delayed")
     assert export(model, tmp_path) == []
