@@ -85,18 +85,18 @@ class FP8Callback(pl.Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         _check_trainer(trainer, self._save_fp8)
-        self._module = self._waiting_state = None
+        self._module = None
         # Layers may yet be made in the module's `setup` or `configure_model`.
         StrategyHooks.of(trainer).arm(self._convert, self._save_fp8)
 
     def _convert(self, trainer: pl.Trainer) -> None:
-        module = trainer.lightning_module
+        module, waiting, self._waiting_state = trainer.lightning_module, self._waiting_state, None
         previous, self.report = self.report, convert(module, **self._options)
         self._module = module
         if trainer.is_global_zero and str(self.report) != str(previous):
             print(self.report, flush=True)
-        if self._waiting_state is not None:
-            self.load_state_dict(self._waiting_state)
+        if waiting is not None:
+            self.load_state_dict(waiting)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._health_every and self._health is None:
@@ -110,8 +110,6 @@ class FP8Callback(pl.Callback):
             self._detach()
             for optimizer in trainer.optimizers:
                 self._attached[optimizer] = attach(pl_module, optimizer)
-                # Now, since `toggle_optimizer` makes the other optimizers' layers look frozen.
-                self._attached[optimizer].layers()
 
     def on_train_batch_end(
         self,

@@ -5,12 +5,15 @@ import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from fp8train.config_files import check_keys, parse_value, read_config, to_yaml
 from fp8train.kernels import backends
 from fp8train.recipes import resolve
 from fp8train.recipes.names import RECIPES
+
+SAVED_CONFIG = "config.yaml"
 
 
 def _one_of(*choices: str) -> Any:
@@ -74,7 +77,10 @@ class Config:
 
 
 def load(path: str | None, overrides: Sequence[str] = ()) -> Config:
-    """The defaults, then the file, then each `key=value`. The baseline's `recipe` is None."""
+    """The defaults, then the file, then each `key=value`. The baseline's `recipe` is None.
+
+    A run that is resumed with no file starts from its own saved one.
+    """
     values: dict[str, Any] = {}
     for key, value in ({} if path is None else read_config(path)).items():
         _set(values, str(key), value)
@@ -82,6 +88,10 @@ def load(path: str | None, overrides: Sequence[str] = ()) -> Config:
     # `recipe=` replaces the file's recipe whole, so `recipe.margin=` must come after it.
     for key, text in sorted(pairs, key=lambda pair: "." in pair[0]):
         _set(values, key.strip(), _parse(key.strip(), text))
+    if path is None and values.get("resume") is True and isinstance(values.get("out"), str):
+        saved = Path(values["out"], SAVED_CONFIG).expanduser()
+        if saved.is_file():
+            return load(str(saved), overrides)
     config = _build(Config, values)
     config.recipe = _recipe(config.recipe)
     _check_together(config)

@@ -20,15 +20,22 @@ from torch import nn
 from fp8train import checkpoint
 from fp8train.callback import FP8Callback, fp8_files
 from fp8train.demo import directory
-from fp8train.demo.config import Config
+from fp8train.demo.config import SAVED_CONFIG, Config
 from fp8train.demo.data import load_text
 from fp8train.demo.model import ByteModel, continue_text, next_byte_loss
 from fp8train.demo.module import LanguageModel
 from fp8train.demo.optimizer import MAX_GRAD_NORM
 from fp8train.kernels import backends
 from fp8train.modules import convert
+from fp8train.modules.linear import fp8_layers
 
 _PROMPT_BYTES = 24
+_ADVICE = (
+    "Checkpoint directory .* exists and is not empty",
+    "Detected an existing checkpoint",
+    "torch.distributed is disabled",
+    ".*LeafSpec",
+)
 
 
 class Result(NamedTuple):
@@ -62,8 +69,9 @@ def train(config: Config, force: bool = False) -> Result | None:
             f"training diverged: the validation loss is {trained_loss}; try a lower lr, or "
             "health_every=10 to find the layer"
         )
-    module = LanguageModel(config, text, held_out)
-    return Result(trained_loss, *_reload(module, trainer, out / directory.CHECKPOINT))
+    with _without_advice():
+        fresh = LanguageModel(config, text, held_out)
+        return Result(trained_loss, *_reload(fresh, trainer, out / directory.CHECKPOINT))
 
 
 def _conversion(config: Config) -> dict[str, Any]:
@@ -145,8 +153,10 @@ class _Start(pl.Callback):
         if trainer.is_global_zero:
             if not self._config.resume:
                 directory.clear(self._out)
+            elif self._config.recipe is None:  # no later save would replace it
+                fp8_files.remove(self._out / directory.CHECKPOINT)
             settings = dataclasses.replace(self._config, out=None, resume=False)
-            (self._out / "config.yaml").write_text(settings.to_yaml(), encoding="utf-8")
+            (self._out / SAVED_CONFIG).write_text(settings.to_yaml(), encoding="utf-8")
         trainer.strategy.barrier()
 
 
@@ -157,16 +167,15 @@ def _reload(module: LanguageModel, trainer: pl.Trainer, file: Path) -> tuple[flo
     module.to(device).eval()
     if config.recipe is not None:
         file = Path(fp8_files.beside(file))
-        convert(
-            module, **{**_conversion(config), "fuse": False}
-        )  # a frozen layer keeps its backend
-        checkpoint.load(module, file, frozen=True)
+        # Converted first, so that the frozen layers take over the run's backend.
+        convert(module, **(_conversion(config) | {"fuse": False}))
+        recipes = (layer.recipe for layer in fp8_layers(module).values())
+        quantized = any("forward" not in recipe.high_precision for recipe in recipes)
+        checkpoint.load(module, file, frozen=quantized)
     elif file.is_dir():
-        from torch.distributed.checkpoint import state_dict_loader
+        from torch.distributed.checkpoint import load
 
-        state_dict_loader.load(
-            {"state_dict": module.state_dict()}, checkpoint_id=file, no_dist=True
-        )
+        load({"state_dict": module.state_dict()}, checkpoint_id=file, no_dist=True)
     else:
         module.load_state_dict(torch.load(file, "cpu", weights_only=True)["state_dict"])
     with trainer.precision_plugin.forward_context():
@@ -185,8 +194,8 @@ def _without_advice() -> Iterator[None]:
     logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
-            warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning")
+            for message in _ADVICE:
+                warnings.filterwarnings("ignore", message)
             yield
     finally:
         logger.setLevel(level)

@@ -110,6 +110,13 @@ def test_validating_a_checkpoint_restores_its_scales():
     assert_same_training(model, trained)
 
 
+def test_state_may_be_loaded_by_hand_before_the_fit():
+    fit(Model(), first := FP8Callback())
+    (second := FP8Callback()).load_state_dict(first.state_dict())
+    fit(model := Model(), second)
+    assert len(history(model)) == 2 * BATCHES
+
+
 class CountingIO(TorchCheckpointIO):
     saves = removals = 0
 

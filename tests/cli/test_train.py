@@ -120,7 +120,7 @@ def test_an_interrupted_run_resumes_exactly_from_its_own_config(train, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(LanguageModel, "on_train_batch_start", crash)
         assert main(["train", *TINY, *settings, "out=cut"]) == 1
-    assert main(["train", "cut/config.yaml", "out=cut", "resume=true"]) == 0
+    assert main(["train", "out=cut", "resume=true"]) == 0
     assert losses(capsys.readouterr().out) == losses(whole)
     assert_same_state(saved("cut")["state_dict"], saved("whole")["state_dict"])
     assert Path("cut/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
@@ -138,6 +138,8 @@ def test_a_finished_run_is_kept_unless_forced(train, refusal):
 
     train("out=run", "resume=true", "steps=9")
     assert list(metric("run", "train_loss")) == list(range(9))
+    train("out=run", "resume=true", "steps=10", "recipe=none")
+    assert not Path("run/last.fp8.safetensors").exists()
     train("out=run", "--force", "recipe=none", "steps=2")
     assert sorted(os.listdir("run")) == ["config.yaml", "last.ckpt", "metrics.csv", "notes.txt"]
     assert list(metric("run", "train_loss")) == [0, 1]
@@ -169,6 +171,11 @@ def test_refusals_leave_nothing_behind(words, message, refusal):
         pytest.skip("this machine has the GPUs")
     assert message in refusal(*words.split())
     assert os.listdir() == []
+
+
+def test_a_recipe_that_leaves_forward_unquantized_reloads_too(train):
+    trained, reloaded = losses(train("recipe.high_precision=[forward]"))
+    assert reloaded == pytest.approx(trained, abs=1e-4)
 
 
 def test_divergence_is_an_error(refusal):

@@ -1,0 +1,88 @@
+"""Print the tables of docs/convergence.md from the study's result files."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from convergence import HIGH_LR, LR, SEEDS, read_rows, setting
+
+HERE = Path(__file__).parent
+T_95 = 4.303  # Student's t, two-sided, for three seeds
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def gaps(names: dict[str, tuple[str, int, float]]) -> str:
+    """Each run against the baseline of the same seed and rate."""
+    runs = {(*setting(r), int(r["seed"])): r for r in read_rows(HERE / "convergence.csv")}
+    rows = []
+    for name, (variant, spikes, lr) in names.items():
+        if any((variant, spikes, lr, seed) not in runs for seed in SEEDS):
+            continue
+        losses, masters, baselines = (
+            [float(runs[(*key, lr, seed)][column]) for seed in SEEDS]
+            for *key, column in (
+                (variant, spikes, "val_loss"),
+                (variant, spikes, "master_val_loss"),
+                ("baseline", 0, "val_loss"),
+            )
+        )
+        gap, master_gap = (
+            [100 * (loss / base - 1) for loss, base in zip(values, baselines, strict=True)]
+            for values in (losses, masters)
+        )
+        interval = T_95 * statistics.stdev(gap) / len(SEEDS) ** 0.5
+        figures = [
+            ", ".join(f"{value:+.2f}" for value in gap),
+            f"{statistics.mean(gap):+.2f} ± {interval:.2f}",
+            f"{statistics.mean(master_gap):+.2f}",
+        ]
+        loss = f"{statistics.mean(losses):.4f} ± {statistics.stdev(losses):.4f}"
+        rows.append([name, loss, *([""] * 3 if variant == "baseline" else figures)])
+    return table(["Run", "Loss", "Gap by seed, %", "Mean gap, %", "Master weights, %"], rows)
+
+
+def guard(varied: str, fixed: str, value: int) -> str:
+    """One of the guard's two settings, with the other held at `value`."""
+    cells: dict[str, list[str]] = {}
+    for row in read_rows(HERE / "guard.csv"):
+        if row[fixed] == str(value):
+            rate, worst = float(row["recast_rate"]), float(row["worst_error_ratio"])
+            cells.setdefault(row[varied], []).extend([f"{rate:.2%}", f"{worst:.2f}×"])
+    header = [f"`{varied}`", "Recast", "Worst error", "Recast, spikes", "Worst error, spikes"]
+    return table(header, [[key, *figures] for key, figures in cells.items()])
+
+
+def headroom() -> str:
+    shown = ("1", "2", "8", "16", "64", "256", "1024")
+    cells: dict[str, list[str]] = {}
+    for row in read_rows(HERE / "headroom.csv"):
+        if row["headroom"] in shown:
+            name = f"{row['model'].rpartition('/')[2]}, {row['role']}"
+            cells.setdefault(name, []).append(f"{float(row['worst_error']):.1%}")
+    return table(["Headroom", *shown], [[key, *figures] for key, figures in cells.items()])
+
+
+def tables() -> list[str]:
+    recipes = ("delayed", "current", "rowwise", "blockwise", "mxfp8", "nvfp4")
+    calm = {name: (name, 0, LR) for name in ("baseline", "perturbed", *recipes)}
+    spiked = {
+        f"{kind}, {label}": (variant, level, LR)
+        for level, label in enumerate(("no spikes", "spikes", "severe spikes"))
+        for kind, variant in (("guarded", "delayed"), ("classic", "classic"))
+    }
+    fast = {name: (name, 0, HIGH_LR) for name in ("baseline", "perturbed", "delayed")}
+    return [
+        gaps(calm),
+        gaps(fast),
+        gaps(spiked),
+        guard("history_length", "guard_window", 16),
+        guard("guard_window", "history_length", 16),
+        headroom(),
+    ]
+
+
+if __name__ == "__main__":
+    print(*tables(), sep="\n\n")
