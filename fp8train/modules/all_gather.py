@@ -88,7 +88,7 @@ class ShardedWeight:
 
         parts = [q.data[:rows].view(torch.uint8)]
         if scheme.kind == "block":
-            parts.append(q.compact_scales())
+            parts.append(q.scales.clone(memory_format=torch.contiguous_format))
         elif q.global_gain is None:
             parts.append(q.scales)
         else:

@@ -18,8 +18,6 @@ def is_dtensor(tensor: object) -> bool:
 
 def linear(layer: "Fp8Linear", input: Any, weight: Any, bias: Any) -> Tensor:
     """`input @ weight.T + bias`, with the placements that `nn.Linear` gives its results."""
-    from torch.distributed.tensor import DTensor
-
     _check_operands(layer, input, weight, bias)
     mesh = weight.device_mesh
     plans = [
@@ -28,7 +26,7 @@ def linear(layer: "Fp8Linear", input: Any, weight: Any, bias: Any) -> Tensor:
     ]
     x_at, x_grad, w_grad, b_at, b_grad, out_at = zip(*plans, strict=True)
 
-    x, w = _local(input, x_at, x_grad), weight.to_local(grad_placements=w_grad)
+    x, w = _local(input, x_at, x_grad), _local(weight, weight.placements, w_grad)
     if bias is not None:
         bias, addends = _local(bias, b_at, b_grad), 1
         for dim, placement in enumerate(out_at):
@@ -38,15 +36,7 @@ def linear(layer: "Fp8Linear", input: Any, weight: Any, bias: Any) -> Tensor:
             bias = bias.detach() / addends + (bias - bias.detach())
     out = layer._multiply(x, w, bias, None, _origin(x))
 
-    shape = (*input.shape[:-1], weight.shape[0])
-    if all(not p.is_shard() or shape[p.dim] % mesh.size(d) == 0 for d, p in enumerate(out_at)):
-        return DTensor.from_local(out, mesh, out_at, run_check=False)
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.insert(0, strides[0] * size)
-    return DTensor.from_local(
-        out, mesh, out_at, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
-    )
+    return _distributed(out, mesh, out_at, (*input.shape[:-1], weight.shape[0]))
 
 
 def _plan(layer: "Fp8Linear", x: Any, w: Any, last: int) -> tuple[Any, ...]:
@@ -71,7 +61,46 @@ def _plan(layer: "Fp8Linear", x: Any, w: Any, last: int) -> tuple[Any, ...]:
 def _local(tensor: Any, placements: tuple[Any, ...], grad_placements: tuple[Any, ...]) -> Tensor:
     if tensor.placements != placements:
         tensor = tensor.redistribute(placements=placements)
-    return tensor.to_local(grad_placements=grad_placements)
+    if _is_even(tensor.device_mesh, placements, tensor.shape):
+        return tensor.to_local(grad_placements=grad_placements)
+    return _UnevenLocal.apply(tensor, grad_placements)
+
+
+class _UnevenLocal(torch.autograd.Function):
+    """`to_local`, whose own gradient torch 2.11 gives wrong strides, and then replicates."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, grad_placements: tuple[Any, ...]) -> Tensor:
+        ctx.layout = tensor.device_mesh, grad_placements, tensor.shape
+        return tensor.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _distributed(grad.contiguous(), *ctx.layout), None
+
+
+def _is_even(mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
+    pieces = [1] * len(shape)
+    for dim, placement in enumerate(placements):
+        if placement.is_shard():
+            pieces[placement.dim] *= mesh.size(dim)
+    return all(size % count == 0 for size, count in zip(shape, pieces, strict=True))
+
+
+def _distributed(
+    local: Tensor, mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]
+) -> Tensor:
+    """The contiguous DTensor of `shape`, of which this rank holds `local`."""
+    from torch.distributed.tensor import DTensor
+
+    if _is_even(mesh, placements, shape):
+        return DTensor.from_local(local, mesh, placements, run_check=False)
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return DTensor.from_local(
+        local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
+    )
 
 
 def _origin(x: Tensor) -> Tensor:

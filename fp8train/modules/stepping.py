@@ -147,12 +147,13 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     for layer in layers:
         if layer._gather is not None:
             layer._gather.set_amax(None)
-        if layer.recipe.fp8_all_gather and "_is_fsdp_managed_module" in layer.__dict__:
-            warnings.warn(
-                "fp8_all_gather needs attach(model, optimizer), after sharding. Without it FSDP "
-                "gathers in high precision, or pays for an all-reduce in each forward pass.",
-                stacklevel=3,
-            )
+    sharded = (layer for layer in layers if "_is_fsdp_managed_module" in layer.__dict__)
+    if any(layer.recipe.fp8_all_gather and not layer._gather_obstacle for layer in sharded):
+        warnings.warn(
+            "fp8_all_gather needs attach(model, optimizer), after sharding. Without it FSDP "
+            "gathers in high precision, or pays for an all-reduce in each forward pass.",
+            stacklevel=3,
+        )
 
 
 @functools.cache

@@ -51,7 +51,7 @@ def assert_gathers_in_fp8(model):
 
 
 def evaluate(model, width=32):
-    with torch.no_grad():
+    with torch.inference_mode():
         return model.eval()(own_batch(9, width)[0])
 
 
