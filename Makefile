@@ -8,7 +8,7 @@ PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n auto --maxprocesses 4 --
 define install
 	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
 	$(1)/bin/python -m pip install --quiet uv
-	$(1)/bin/uv pip install --quiet --python $(1)/bin/python --editable '.[dev]' $(2)
+	$(1)/bin/uv pip install --quiet --compile-bytecode --python $(1)/bin/python --editable '.[dev]' $(2)
 	touch $(1)/.installed
 endef
 

@@ -39,7 +39,7 @@ def count_launches(call: Callable[[], object], kernels: list[Any]) -> int:
 
 
 def layer_call(bias: bool) -> Callable[[], object]:
-    """The tensors are small and never read, so that allocating them costs what a cached block does."""
+    """Small tensors, which cost as little to allocate as a cached block on a GPU."""
     layer = Fp8Linear(128, 128, bias, dtype=torch.bfloat16, backend="triton")
     x, grad = (torch.zeros(2, 64, 128, dtype=torch.bfloat16) for _ in range(2))
     return forward_backward(layer, x.requires_grad_(), grad)

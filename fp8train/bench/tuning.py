@@ -35,7 +35,7 @@ _SIDES = {
 
 
 def candidates(target: runtime.Target, family: str, size: str) -> list[Tile]:
-    """The present tile, and others with as many stages as fit for one or two programs a processor."""
+    """The present tile, and others with the stages that fit one or two programs a processor."""
     present, tma = tiles.families(target.arch)[family][size], target.arch >= 90
     found = [present]
     for (m, n), resident in itertools.product(_SIDES[size], (1, 2)):

@@ -36,8 +36,12 @@ def cast(
     counter: Tensor | None = None,
     column_sum: torch.dtype | None = None,
     producer: Producer | None = None,
+    after: Tensor | None = None,
 ) -> Cast:
-    """See `Backend.cast`. `x` and the producer's tensors carry no autograd history."""
+    """See `Backend.cast`. `x` and the producer's tensors carry no autograd history.
+
+    `after` is not read. Depending on a gradient keeps a compiler from moving the cast to forward.
+    """
     if not is_traced(x):
         return ops.backend_for(backend, x).cast(
             x, rowwise, columnwise, delayed, counter, column_sum, producer
@@ -53,8 +57,9 @@ def cast(
         column_sum,
         "" if producer is None else producer.kind,
         [] if producer is None else list(producer.tensors),
+        after,
     )
-    if delayed is not None and delayed.pending is not None:
+    if delayed is not None and delayed.pending is not None and not x.is_meta:
         delayed.pending.copy_(torch.maximum(delayed.pending, amax))
     return ops.unflatten_cast(tensors, x, rowwise, columnwise, column_sum)
 

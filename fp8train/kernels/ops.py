@@ -73,6 +73,7 @@ def _cast(
     column_sum: torch.dtype | None,
     producer: str,
     producer_tensors: Sequence[Tensor | None],
+    after: Tensor | None = None,
 ) -> list[Tensor]:
     amax = _new_amax(x, gain)
     cast = backend_for(backend, x).cast(

@@ -63,6 +63,7 @@ class Caster:
         record: bool = True,
         column_sum: torch.dtype | None = None,
         producer: Producer | None = None,
+        after: Tensor | None = None,
     ) -> Cast:
         """Quantize the directions asked for. Outside training, `x` scales from itself."""
         slot, delayed = self.slot, None
@@ -77,6 +78,7 @@ class Caster:
             counter=self.counter,
             column_sum=column_sum,
             producer=producer,
+            after=after,
         )
         if training and record:
             if self.counter is not None:

@@ -79,13 +79,17 @@ class LinearFunction(torch.autograd.Function):
         grad_x = grad_w = None
         if need_x:
             g = grad if qg.rowwise is None else qg.rowwise
-            w_t = w_restorer.restore(saved[ctx.split :])
+            w_t = w_restorer.restore(saved[ctx.split :], _data(g))
             grad_x = gemms.grad_input.run(g, w_t, None, call.dtype, x_dtype)
         if need_w:
             g_t = grad.t() if qg.columnwise is None else qg.columnwise
-            x_t = x_restorer.restore(saved[: ctx.split])
+            x_t = x_restorer.restore(saved[: ctx.split], _data(g_t))
             grad_w = gemms.grad_weight.run(g_t, x_t, None, call.dtype, w_dtype)
         return grad_x, grad_w, qg.column_sum, None, None, None
+
+
+def _data(matrix: Matrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.data
 
 
 def _cast_gradient(

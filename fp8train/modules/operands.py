@@ -14,9 +14,12 @@ Saved = Sequence[Tensor | None]
 
 
 class Restorer(Protocol):
-    """Rebuilds the transpose in backward. It holds no activation: autograd saves those."""
+    """Rebuilds the transpose in backward. It holds no activation: autograd saves those.
 
-    def restore(self, saved: Saved) -> Matrix: ...
+    `after` is the gradient. Work that depends on it stays in backward under a compiler.
+    """
+
+    def restore(self, saved: Saved, after: Tensor) -> Matrix: ...
 
 
 class Operand(NamedTuple):
@@ -31,7 +34,7 @@ class Stored(NamedTuple):
     scheme: Scheme
     shape: tuple[int, int]
 
-    def restore(self, saved: Saved) -> Matrix:
+    def restore(self, saved: Saved, after: Tensor) -> Matrix:
         data, scales, global_gain = saved
         assert data is not None and scales is not None
         return QuantizedTensor(data, scales, self.scheme, self.shape, global_gain)
@@ -40,7 +43,7 @@ class Stored(NamedTuple):
 class Unquantized:
     """The backward GEMM stays in high precision."""
 
-    def restore(self, saved: Saved) -> Matrix:
+    def restore(self, saved: Saved, after: Tensor) -> Matrix:
         assert saved[0] is not None
         return saved[0].t()
 
@@ -53,12 +56,12 @@ class Recast(NamedTuple):
     record: bool  # whether this is the only cast that sees the matrix
     producer: str | None = None
 
-    def restore(self, saved: Saved) -> Matrix:
+    def restore(self, saved: Saved, after: Tensor) -> Matrix:
         x, *rest = saved
         assert x is not None
         producer = None if self.producer is None else Producer(self.producer, tuple(rest))
         cast = self.caster.cast(
-            x, False, True, self.training, record=self.record, producer=producer
+            x, False, True, self.training, record=self.record, producer=producer, after=after
         )
         assert cast.columnwise is not None
         return cast.columnwise

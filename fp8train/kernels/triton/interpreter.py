@@ -1,7 +1,7 @@
 """Makes Triton's interpreter compute what an NVIDIA GPU does, and checks our kernels' addresses.
 
 Left alone, the interpreter misrounds FP8 and bf16, multiplies bf16 as raw bits, and misreads or
-lacks `dot_scaled`. This module leans on its private names, so `self_test.py` proves each
+lacks `dot_scaled`. This module leans on its private names, so its tests prove each
 correction. Races and the short accumulator of FP8 tensor cores are not modelled.
 """
 
