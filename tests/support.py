@@ -33,3 +33,7 @@ def assert_same_state(got, expected):
     assert got.keys() == expected.keys()
     for key in got:
         assert_same_bits(got[key], expected[key])
+
+
+# The device that each backend's tests use.
+BACKENDS = {"reference": "cpu", "triton": DEVICE}

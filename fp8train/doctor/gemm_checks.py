@@ -103,7 +103,7 @@ def integers(rows: int, cols: int, scheme: Scheme, device: torch.device) -> Quan
 
 def promotion(device: torch.device) -> None:
     """After one large product, a short accumulator would drop each of the small ones."""
-    depth = 32768 if device.type == "cuda" else 1024
+    depth = 32768 if device.type == "cuda" else 2048
     a = torch.full((64, depth), 2.0**-3)
     a[:, 0] = 32
     operand, one = a.to(device, E4M3), torch.ones((), device=device)

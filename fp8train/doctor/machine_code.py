@@ -66,7 +66,7 @@ def disassemble(kernel: Any) -> MachineCode:
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     usage = {key: int(value) for key, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
     tensor_memory = getattr(kernel.metadata, "tmem_size", None) or 0
+    # A stack that is never read back holds the arguments of a call, not spilled registers.
+    spilled = usage["STACK"] if re.search(r"\bLDL\b", listing) else 0
     text = listing + kernel.asm["ptx"]
-    return MachineCode(
-        kernel.name, usage["REG"], usage["STACK"], kernel.metadata.shared, tensor_memory, text
-    )
+    return MachineCode(kernel.name, usage["REG"], spilled, kernel.metadata.shared, tensor_memory, text)

@@ -23,25 +23,27 @@ _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 @functools.cache
 def _table(element: str, device: torch.device) -> Tensor:
-    """The fp32 value of each of the 256 bytes; a pair of values for E2M1."""
+    """Two fp32 values as one int64: for each E2M1 byte, or for each pair of other bytes."""
     with torch.inference_mode(False):
-        codes = torch.arange(256, dtype=torch.int32, device="cpu")
         if element == "e2m1":
             half = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32, device="cpu")
             values = torch.cat([half, -half])
-            table = torch.stack([values[codes & 15], values[codes >> 4]], dim=1)
         else:
             dtype = torch.float8_e8m0fnu if element == "e8m0" else STORAGE[element]
-            table = codes.to(torch.uint8).view(dtype).float()
-        return table.to(device)
+            values = torch.arange(256, device="cpu").to(torch.uint8).view(dtype).float()
+        high, low = torch.meshgrid(values, values, indexing="ij")
+        return torch.stack([low, high], dim=2).view(torch.int64).flatten().to(device)
 
 
 def decode(data: Tensor, element: str) -> Tensor:
     """Decode a matrix of "e4m3", "e5m2", "e8m0" or packed "e2m1" bytes to contiguous fp32.
 
-    A table look-up is several times faster than torch's own conversion on a CPU.
+    Looking up two values at a time is several times faster than torch's conversion on a CPU.
     """
-    codes = data.view(torch.uint8).to(torch.int32, memory_format=torch.contiguous_format)
-    values = _table(element, data.device).index_select(0, codes.view(-1))
-    rows, cols = data.shape
-    return values.view(rows, 2 * cols if element == "e2m1" else cols)
+    (rows, cols), codes = data.shape, data.view(torch.uint8).flatten()
+    if element == "e2m1":
+        cols *= 2
+    else:
+        codes = torch.cat([codes, codes.new_zeros(len(codes) % 2)]).view(torch.uint16)
+    pairs = _table(element, data.device).index_select(0, codes.int())
+    return pairs.view(torch.float32)[: rows * cols].view(rows, cols)

@@ -81,7 +81,7 @@ class Caster:
             after=after,
         )
         if training and record:
-            if self.counter is not None:
+            if self.counter is not None and x.numel():
                 self.counter.add_(1)
             if self.observer is not None:
                 self.observer(x, producer, cast, delayed)

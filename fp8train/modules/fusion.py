@@ -36,7 +36,7 @@ def _fuse_module(module: nn.Module) -> str | None:
     pair = own_class(module) is nn.Sequential and len(children) == 2
     if pair and is_norm(children[0]) and children[1] in linears:
         return _retype(module, NormLinearForward) or _outcome("norm", children[1])
-    if len(linears) == 3 and (names := _swiglu_names(module)):
+    if len(linears) == 3 and (names := _swiglu_in_both_modes(module)):
         if obstacle := _retype(module, SwiGLUForward):
             return obstacle
         module.__dict__["_swiglu_names"] = names
@@ -72,6 +72,15 @@ def _outcome(producer: str, consumer: nn.Module) -> str:
 class _Shallow(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return True
+
+
+def _swiglu_in_both_modes(module: nn.Module) -> tuple[str, ...] | None:
+    """A trace follows one branch, and a forward may branch on `training`."""
+    was, found = module.training, set()
+    for mode in (not was, was):
+        module.training = mode
+        found.add(_swiglu_names(module))
+    return found.pop() if len(found) == 1 else None
 
 
 def _swiglu_names(module: nn.Module) -> tuple[str, ...] | None:

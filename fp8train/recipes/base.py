@@ -112,7 +112,7 @@ class History(Recipe):
     history_length: int = 16
     amax_rule: str | Callable[[Tensor], Tensor] = "max"
     guard: bool = True
-    guard_window: float = 64.0
+    guard_window: float = 16.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ correction. Races and the short accumulator of FP8 tensor cores are not modelled
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -200,7 +201,8 @@ def _run_grid(original: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
     _spans = [_span(tensor) for tensor in _tensors((*args, *kwargs.values(), *_allowed))]
     _patched.clear()
     try:
-        with np.errstate(all="ignore"), torch.device("cpu"):
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN")
             return original(executor, *args, **kwargs)
     finally:
         _spans = None

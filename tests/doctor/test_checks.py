@@ -1,0 +1,49 @@
+"""Doctor's checks of values: they pass on our kernels, and fail on broken ones."""
+
+import pytest
+import torch
+
+from fp8train.doctor.checks import CHECKS, run_check
+from fp8train.doctor.compare import Mismatch
+from tests.support import DEVICE
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_every_kernel_is_right(name):
+    if reason := run_check(name, DEVICE):
+        assert name.startswith(("CUDA graph", "cublas"))
+        pytest.skip(reason)
+
+
+def test_one_wrong_element_is_found_and_located(monkeypatch):
+    from fp8train.kernels import triton as backend
+
+    def broken(*arguments, matmul=backend.matmul):
+        out = matmul(*arguments)
+        out[7, 3] = -out[7, 3] + 1
+        return out
+
+    monkeypatch.setattr(backend, "matmul", broken)
+    with pytest.raises(Mismatch, match=r"1 of \d+ elements differ; the first, at \[7, 3\]"):
+        run_check("GEMM tensor fast", DEVICE)
+
+
+def test_a_kernel_that_writes_nothing_is_found(monkeypatch):
+    from fp8train.kernels.triton import cast_block
+
+    monkeypatch.setattr(cast_block, "launch", lambda *args, **options: None)
+    with pytest.raises(Mismatch, match=r"mxfp8 weight .* rowwise scales"):
+        run_check("cast mxfp8 weight", DEVICE)
+
+
+def test_a_short_accumulator_fails_the_promotion_check(monkeypatch):
+    from fp8train.kernels import triton as backend
+
+    def dropping_small_products(a, b, fast, epilogue):
+        return torch.full((64, 64), 1024.0, device=DEVICE)
+
+    monkeypatch.setattr(backend, "matmul", dropping_small_products)
+    with pytest.raises(Mismatch, match="promoted sum"):
+        run_check("GEMM promotion", DEVICE)

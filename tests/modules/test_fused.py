@@ -1,0 +1,171 @@
+"""Norms and gated activations that emit FP8, and the estimate in the report."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from fp8train import Fp8NormLinear, Fp8SwiGLU, convert, revert, update_scales
+from fp8train.demo.model import MLP, ByteModel
+from fp8train.modules import estimate
+from fp8train.modules.linear import Fp8Linear
+from tests.modules.layer_support import results, saved_tensors
+from tests.support import BACKENDS, RECIPES, assert_same_bits, relative_error
+
+KINDS = ["rms", "layer", "swiglu"]
+
+
+def build(kind, **options):
+    if kind == "swiglu":
+        return Fp8SwiGLU(72, 100, **options)
+    module = Fp8NormLinear(72, 72, norm=kind, **options)
+    for parameter in module.norm.parameters():
+        nn.init.normal_(parameter, 1.0, 0.3)
+    return module
+
+
+def composed(module):
+    """The same children, called one after the other."""
+    children = copy.deepcopy(dict(module.named_children()))
+    if "norm" in children:
+        return nn.Sequential(*children.values())
+    mlp = MLP(1, 1)
+    mlp._modules.update(children)
+    return mlp
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_fused_is_close_to_unfused_as_the_input_moves(kind, backend):
+    fused = build(kind, backend=backend, device=BACKENDS[backend])
+    unfused, exact = composed(fused), composed(fused)
+    revert(exact)
+    for size in (1.0, 1.0, 30.0):
+        x, grad = torch.randn(2, 3, 11, 72, device=BACKENDS[backend])
+        runs = [results(module, x * size + 0.3, grad) for module in (fused, unfused, exact)]
+        for got, near, true in zip(*runs, strict=True):
+            assert got.shape == true.shape and relative_error(got, near) < 0.01
+            assert relative_error(got, true) < 0.12
+        update_scales(fused)
+        update_scales(unfused)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_intermediate_is_neither_made_nor_saved(kind, monkeypatch):
+    module, x = build(kind), torch.randn(512, 72, requires_grad=True)
+    for name in ("rms_norm", "layer_norm"):
+        monkeypatch.delattr(functional, name)
+    _, saved = saved_tensors(lambda: module(x))
+    large = {t.data_ptr(): t.nbytes for t in saved if t.numel() >= 512 * 72}
+    if kind == "swiglu":
+        assert sorted(large.values()) == [512 * 72, 512 * 100 * 4, 512 * 100 * 4]
+    else:
+        assert list(large) == [x.data_ptr()]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_dtypes_empty_batches_and_non_finite_inputs(kind):
+    module, x = build(kind), torch.randn(8, 72)
+    with torch.autocast("cpu", torch.bfloat16):
+        out, *gradients = results(module, x, x.bfloat16())
+    assert out.dtype == torch.bfloat16 and all(g.dtype == torch.float32 for g in gradients)
+    out, *gradients = results(module, x[:0], x[:0])
+    assert out.shape == (0, 72) and not any(gradient.any() for gradient in gradients)
+    x[3, 3] = torch.inf
+    assert module(x).isnan().any(1).nonzero().tolist() == [[3]]
+    assert all(g.dtype == torch.float16 for g in results(module.half(), *x.half().expand(2, 8, 72)))
+
+
+@pytest.mark.parametrize("recipe", [*RECIPES[2:], {"high_precision": "grad_weight"}])
+@pytest.mark.parametrize("kind", ["rms", "swiglu"])
+def test_other_recipes_compose_the_unfused_parts(kind, recipe):
+    module, (x, grad) = build(kind, recipe=recipe), torch.randn(2, 20, 72)
+    twin = composed(module)
+    for got, expected in zip(results(module, x, grad), results(twin, x, grad), strict=True):
+        assert_same_bits(got, expected)
+
+
+def test_a_hook_still_sees_the_real_intermediate():
+    module, x, seen = build("swiglu"), torch.randn(4, 72), []
+    module.down_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    module(x)
+    assert_same_bits(seen[0], functional.silu(module.gate_proj(x)) * module.up_proj(x))
+
+
+def test_convert_fuses_the_demo_model_and_keeps_its_keys():
+    model, tokens = ByteModel(32, 2, 2, 48), torch.randint(256, (2, 16))
+    original, unfused = copy.deepcopy(model), copy.deepcopy(model)
+    report = str(convert(model, fuse=True))
+    convert(unfused)
+    assert "qkv (2): norm fused" in report and "mlp (2): SwiGLU fused" in report
+    assert list(model.state_dict()) == list(original.state_dict())
+    assert relative_error(model(tokens), unfused(tokens)) < 0.01
+    assert_same_bits(pickle.loads(pickle.dumps(model))(tokens), model(tokens))
+    assert str(convert(model, fuse=True)) == report
+    revert(model)
+    assert [type(m) for m in model.modules()] == [type(m) for m in original.modules()]
+    assert_same_bits(model(tokens), original(tokens))
+
+
+@pytest.mark.parametrize(("activation", "fused"), [("silu", True), ("gelu", False)])
+def test_llamas_mlp_is_fused_and_the_report_explains_its_norms(activation, fused):
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 9}
+    model = LlamaModel(LlamaConfig(num_hidden_layers=1, hidden_act=activation, **sizes))
+    unfused, tokens = copy.deepcopy(model), torch.randint(9, (2, 8))
+    report = str(convert(model, fuse=True))
+    convert(unfused)
+    assert ("SwiGLU fused" in report) == fused
+    assert ("is not exactly down(silu(gate(x)) * up(x))" in report) != fused
+    assert "norms not fused into q/k/v" in report
+    assert relative_error(model(tokens)[0], unfused(tokens)[0]) < 0.01
+
+
+class Swapped(MLP):
+    def forward(self, x):
+        return self.down_proj(self.gate_proj(x) * functional.silu(self.up_proj(x)))
+
+
+class Residual(MLP):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class DroppingInTraining(MLP):
+    def forward(self, x):
+        out = super().forward(x)
+        return out * 0 if self.training else out
+
+
+@pytest.mark.parametrize(
+    ("kind", "fused"), [(Swapped, True), (Residual, False), (DroppingInTraining, False)]
+)
+def test_the_forward_decides_and_not_the_names(kind, fused):
+    model, x = kind(32, 48).eval(), torch.randn(16, 32)
+    unfused = copy.deepcopy(model)
+    assert ("SwiGLU fused" in str(convert(model, fuse=True))) == fused
+    convert(unfused)
+    assert relative_error(model(x), unfused(x)) < 0.01
+
+
+def test_the_estimate_marks_losing_layers_and_says_that_it_is_one():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4096, 14336), nn.Linear(14336, 16))
+    _, wide, narrow, *notes = str(convert(model, tokens=16384)).splitlines()
+    assert "estimated 1." in wide and "slower" not in wide
+    assert "slower than bf16" in narrow
+    assert "estimates, not measurements" in notes[-1]
+    assert "estimated" not in str(convert(model))
+
+
+def test_the_estimate_follows_the_gpu_and_the_recipe():
+    hopper, blackwell = estimate.Gpu("", 989, 3.35), estimate.Gpu("", 2250, 8.0, True)
+    layers = {name: Fp8Linear(8192, 8192, device="meta", recipe=name) for name in RECIPES}
+    gains = {name: estimate.gain(layer, 16384, hopper) for name, layer in layers.items()}
+    assert 2 > gains["delayed"] > gains["current"] > gains["blockwise"] > 1 > gains["mxfp8"]
+    assert estimate.gain(layers["nvfp4"], 16384, blackwell) > 2
+    assert estimate.gain(layers["delayed"], 1, hopper) < 1
