@@ -1,9 +1,8 @@
 """What a layer costs the host: launches and Python time, on a stub driver that runs nothing."""
 
-import contextlib
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +17,8 @@ from fp8train.kernels.triton.runtime import TARGETS
 from fp8train.modules import Fp8Linear
 from fp8train.modules.stepping import casters_of
 
+# Layers in a timed chain, as in a model, where one start of autograd serves them all.
+_DEPTH = 8
 # Operators that only allocate or describe memory. Any other counts as a launch.
 _FREE = frozenset(
     f"aten::{name}"
@@ -38,11 +39,12 @@ def count_launches(call: Callable[[], object], kernels: list[Any]) -> int:
     return len(kernels) + sum(name.startswith("aten::") and name not in _FREE for name in names)
 
 
-def layer_call(bias: bool) -> Callable[[], object]:
+def layer_call(bias: bool, depth: int = 1) -> Callable[[], object]:
     """Small tensors, which cost as little to allocate as a cached block on a GPU."""
-    layer = Fp8Linear(128, 128, bias, dtype=torch.bfloat16, backend="triton")
-    x, grad = (torch.zeros(2, 64, 128, dtype=torch.bfloat16) for _ in range(2))
-    return forward_backward(layer, x.requires_grad_(), grad)
+    options: dict[str, Any] = {"dtype": torch.bfloat16, "backend": "triton"}
+    model = nn.Sequential(*(Fp8Linear(16, 16, bias, **options) for _ in range(depth)))
+    x, grad = (torch.zeros(2, 16, 16, dtype=torch.bfloat16) for _ in range(2))
+    return forward_backward(model, x.requires_grad_(), grad)
 
 
 def model_update(layers: int) -> Callable[[], None]:
@@ -51,31 +53,21 @@ def model_update(layers: int) -> Callable[[], None]:
     return lambda: backend.update(slots)
 
 
-@contextlib.contextmanager
-def _timing_dispatch() -> Iterator[list[float]]:
-    spent, run = [0.0], JITFunction.run
-
-    def timed(*args: Any, **options: Any) -> None:
-        began = time.perf_counter()
-        run(*args, **options)
-        spent[0] += time.perf_counter() - began
-
-    JITFunction.run = timed
+def _host_seconds(call: Callable[[], object]) -> tuple[float, float]:
+    """Per layer, the median time of a call, and how much of it goes when launches do nothing."""
+    run = JITFunction.run
+    whole: list[float] = []
+    without: list[float] = []
     try:
-        yield spent
+        for _ in range(200):
+            for launcher, samples in ((run, whole), (lambda *a, **k: None, without)):
+                JITFunction.run = launcher
+                began = time.perf_counter()
+                call()
+                samples.append((time.perf_counter() - began) / _DEPTH)
     finally:
         JITFunction.run = run
-
-
-def _host_seconds(call: Callable[[], object]) -> tuple[float, float]:
-    """Medians of the whole call, and of the part within Triton's dispatch."""
-    samples = []
-    with _timing_dispatch() as spent:
-        for _ in range(1000):
-            spent[0], began = 0.0, time.perf_counter()
-            call()
-            samples.append((time.perf_counter() - began, spent[0]))
-    return statistics.median(s[0] for s in samples), statistics.median(s[1] for s in samples)
+    return statistics.median(whole), statistics.median(whole) - statistics.median(without)
 
 
 def costs() -> list[Row]:
@@ -86,9 +78,10 @@ def costs() -> list[Row]:
         for layers in (2, 200):
             launches = count_launches(model_update(layers), kernels)
             figures.append((f"scale update, {layers} layers", launches, "launches"))
-        whole, dispatch = _host_seconds(layer_call(bias=False))
+        whole, dispatch = _host_seconds(layer_call(False, _DEPTH))
     tiny = torch.zeros(1, 1, 1, requires_grad=True)
-    plain, _ = _host_seconds(forward_backward(nn.Linear(1, 1, bias=False), tiny, tiny.detach()))
+    chain = nn.Sequential(*(nn.Linear(1, 1, bias=False) for _ in range(_DEPTH)))
+    plain, _ = _host_seconds(forward_backward(chain, tiny, tiny.detach()))
     figures += [
         ("host time, forward plus backward", whole * 1e6, "µs"),
         ("  of which Triton's dispatch", dispatch * 1e6, "µs"),

@@ -91,7 +91,7 @@ def _others(device: torch.device, shape: Shape) -> Iterator[Row]:
     yield _beside_copy("norm moments", bind(backend.row_moments, x, 1e-5, False), [x])
     scheme, delayed = (
         resolve("delayed").scheme("input"),
-        Delayed(x.new_ones(1).float() * 8, None, 64.0),
+        Delayed(x.new_ones(1).float() * 8, None, 16.0),
     )
     for producer in (Producer("norm", (*moments, weight, None)), Producer("swiglu", (up,))):
         call = bind(backend.cast, x, scheme, None, delayed, None, None, producer)

@@ -72,7 +72,7 @@ def run(shapes: Sequence[Shape] | None, only: str | None, seconds: float) -> Ite
     listed = jobs(machine.device().type, shapes)
     names = select(list(dict.fromkeys(job.name for job in listed)), only)
     chosen = [job for job in listed if job.name in names]
-    environment = {"TRITON_INTERPRET": "0"}
+    environment = {"TRITON_INTERPRET": "0", "KINETO_LOG_LEVEL": "6"}  # the profiler's chatter
     for job, rows, error in run_jobs(
         chosen, seconds=seconds, seconds_per_job=150, environment=environment
     ):

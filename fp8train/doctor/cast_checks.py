@@ -54,7 +54,7 @@ def compare_cast(
         sums = torch.float32 if role == "grad" else None
         with Poisoned():
             cast = backend.cast(matrix, rowwise, columnwise, delayed, counter, sums, None)
-        return cast, slot and slot.pending
+        return cast, None if slot is None else slot.pending
 
     what = f"{chosen.name} {role} {list(x.shape)} {x.dtype}, drift {drift:g},"
     expected, expected_amax = run(reference, on_cpu)

@@ -38,8 +38,9 @@ def tracks_reference(device: torch.device, recipe: str) -> None:
         results.append(({"output": out, "input": x.grad, **gradients}, fp8_state_dict(layer)))
     (got, got_state), (expected, expected_state) = results
     for name, tensor in expected.items():
-        assert tensor is not None
-        within(f"{recipe} {name}", got[name], tensor, 0.01 * float(tensor.abs().max()))
+        ours = got[name]
+        assert ours is not None and tensor is not None
+        within(f"{recipe} {name}", ours, tensor, 0.01 * float(tensor.abs().max()))
     for key, tensor in expected_state.items():
         same_bits(f"{recipe} state {key}", got_state[key], tensor)
 

@@ -69,4 +69,6 @@ def disassemble(kernel: Any) -> MachineCode:
     # A stack that is never read back holds the arguments of a call, not spilled registers.
     spilled = usage["STACK"] if re.search(r"\bLDL\b", listing) else 0
     text = listing + kernel.asm["ptx"]
-    return MachineCode(kernel.name, usage["REG"], spilled, kernel.metadata.shared, tensor_memory, text)
+    return MachineCode(
+        kernel.name, usage["REG"], spilled, kernel.metadata.shared, tensor_memory, text
+    )

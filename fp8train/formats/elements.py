@@ -44,6 +44,8 @@ def decode(data: Tensor, element: str) -> Tensor:
     if element == "e2m1":
         cols *= 2
     else:
-        codes = torch.cat([codes, codes.new_zeros(len(codes) % 2)]).view(torch.uint16)
+        if len(codes) % 2 or codes.storage_offset() % 2 or codes.stride() != (1,):
+            codes = torch.cat([codes, codes.new_zeros(len(codes) % 2)])
+        codes = codes.view(torch.uint16)
     pairs = _table(element, data.device).index_select(0, codes.int())
     return pairs.view(torch.float32)[: rows * cols].view(rows, cols)

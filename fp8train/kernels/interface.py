@@ -138,12 +138,19 @@ def allocate_cast(
 ) -> Cast:
     """The uninitialised result of casting `x`. Per-tensor copies share one scale."""
     rows, cols = x.shape
+    sums = x.new_empty((cols,), dtype=column_sum) if column_sum else None
+    scheme = rowwise or columnwise
+    first = second = None
+    if scheme is not None and scheme.kind == "tensor":
+        # Spelled out, since every call of a per-tensor layer pays for this three times.
+        dtype, scale = scheme.dtype, x.new_empty(1, dtype=torch.float32)
+        if rowwise is not None:
+            data = x.new_empty((rows, (cols + 15) // 16 * 16), dtype=dtype)
+            first = QuantizedTensor(data, scale, rowwise, (rows, cols))
+        if columnwise is not None:
+            data = x.new_empty((cols, (rows + 15) // 16 * 16), dtype=dtype)
+            second = QuantizedTensor(data, scale, columnwise, (cols, rows))
+        return Cast(first, second, sums)
     first = None if rowwise is None else allocate(rowwise, rows, cols, x)
-    if columnwise is None:
-        second = None
-    elif first is not None and columnwise.kind == "tensor":
-        data = x.new_empty((cols, columnwise.padded_row_bytes(rows)), dtype=columnwise.dtype)
-        second = QuantizedTensor(data, first.scales, columnwise, (cols, rows))
-    else:
-        second = allocate(columnwise, cols, rows, x)
-    return Cast(first, second, x.new_empty((cols,), dtype=column_sum) if column_sum else None)
+    second = None if columnwise is None else allocate(columnwise, cols, rows, x)
+    return Cast(first, second, sums)

@@ -118,7 +118,7 @@ class Fp8Linear(nn.Linear):
             qx = self._input_operand(source, x.detach(), need_w)
         else:
             qx = self._produced_operand(*produced, need_w)
-        qw = self._weight_operand(weight, need_x)
+        qw = self._weight_operand(weight, need_x, self.training and x.shape[0] != 0)
         call = Call(self._gemms, casters["grad"], self.training, dtype)
         out = LinearFunction.apply(x, weight, bias, qx, qw, call)
         return out if len(leading) == 1 else out.view(*leading, out.shape[1])
@@ -128,7 +128,7 @@ class Fp8Linear(nn.Linear):
         cast: Callable[..., Any] = caster.cast
         if caster.members > 1:
             cast = functools.partial(caster.cast_once, source, member=self)
-        return self._operand(x, cast, self._gemms.grad_weight, needed)
+        return self._operand(x, cast, self._gemms.grad_weight, needed, self.training)
 
     def _produced_operand(self, x: Tensor, producer: Producer, needed: bool) -> Operand:
         caster = self._casters["input"]
@@ -139,25 +139,26 @@ class Fp8Linear(nn.Linear):
         restorer = Recast(caster, self.training, False, producer.kind)
         return Operand(matrix, (x, *producer.tensors), restorer)
 
-    def _weight_operand(self, weight: Tensor, needed: bool) -> Operand:
+    def _weight_operand(self, weight: Tensor, needed: bool, training: bool) -> Operand:
+        """An empty batch is not `training`: it must leave the weight's history alone too."""
         caster, gemms = self._casters["weight"], self._gemms
         if type(weight) is gathered.GatheredWeight:
             return gathered.operand(weight, caster.rowwise, self._backend, needed)
         w = weight.detach()
         cast: Callable[..., Any] = caster.cast
-        if self._recipe.cache_weight and self.training and "weight" in self._parameters:
+        if self._recipe.cache_weight and training and "weight" in self._parameters:
             cast = functools.partial(caster.cast_once, self.weight)
         if needed and gemms.grad_input.quantized and self._recomputes_weight():
-            matrix = self._operand(w, cast, gemms.grad_input, False).matrix
-            return Operand(matrix, (w,), Recast(caster, self.training, not gemms.forward.quantized))
-        return self._operand(w, cast, gemms.grad_input, needed)
+            matrix = self._operand(w, cast, gemms.grad_input, False, training).matrix
+            return Operand(matrix, (w,), Recast(caster, training, not gemms.forward.quantized))
+        return self._operand(w, cast, gemms.grad_input, needed, training)
 
     def _operand(
-        self, x: Tensor, cast: Callable[..., Any], backward: Gemm, needed: bool
+        self, x: Tensor, cast: Callable[..., Any], backward: Gemm, needed: bool, training: bool
     ) -> Operand:
         """`x` for the forward GEMM and, if `needed`, for the `backward` one."""
         rowwise, columnwise = self._gemms.forward.quantized, needed and backward.quantized
-        result = cast(x, rowwise, columnwise, self.training) if rowwise or columnwise else None
+        result = cast(x, rowwise, columnwise, training) if rowwise or columnwise else None
         matrix = result.rowwise if result is not None and rowwise else x
         if result is not None and columnwise:
             return stored(matrix, result.columnwise)

@@ -100,8 +100,13 @@ def advance(casters: Iterable[Caster]) -> None:
         if caster.slot is not None:
             batches[caster.backend, caster.device].append(caster.slot)
     for (backend, device), slots in batches.items():
-        # State rests on the CPU until a layer first runs on its GPU, whatever its backend.
-        backends.resolve(backend if device.type == "cuda" else "reference", device).update(slots)
+        try:
+            resting = backend == "auto" and device.type == "cpu"
+            chosen = backends.resolve("reference" if resting else backend, device)
+        except RuntimeError:
+            # State rests on the CPU until its layer first runs, on a device that suits its backend.
+            chosen = backends.resolve("reference", device)
+        chosen.update(slots)
 
 
 def note_compilation() -> None:

@@ -107,7 +107,7 @@ def test_tuning_keeps_the_fastest_tile_that_is_right(tmp_path, monkeypatch):
     assert {tile[:2] for sizes in table.values() for tile in sizes.values()} == {(128, 128)}
     assert tiles.families(90)["fast"] == table["fast"]
     tiles.families.cache_clear()
-    tiles.choose.cache_clear()
+    tiles.plan.cache_clear()
 
 
 def test_a_candidate_tile_is_really_launched_and_checked(launches):

@@ -119,7 +119,7 @@ def test_k_major_operands_are_not_copied(monkeypatch, depth):
     from fp8train.kernels.triton import gemms
 
     seen = []
-    monkeypatch.setattr(gemms, "launch", lambda *args, **options: seen.extend(args))
+    monkeypatch.setattr(gemms, "launch", lambda kernel, grid, on, args, *rest: seen.extend(args))
     a, b, sa, sb = operands(8, depth, 8, device=DEVICE)
     scaled_mm(a, b, sa, sb, backend="triton")
     tensors = [getattr(argument, "base", argument) for argument in seen]

@@ -12,6 +12,11 @@ def finite_amax(x: Tensor) -> Tensor:
     """The largest finite magnitude, with shape `[1]`; 0 if there is none."""
     if x.numel() == 0:
         return x.new_zeros(1)
+    if x.is_cpu:
+        # Looking at the result is free here, and the usual case then needs no temporary.
+        amax = torch.stack(x.aminmax()).abs_().amax().view(1)
+        if amax.isfinite():
+            return amax
     return x.abs().nan_to_num_(0.0, 0.0).amax().view(1)
 
 
@@ -35,7 +40,10 @@ def gain_for(amax: Tensor, target: float | Tensor, power_of_two: bool = False) -
 def to_fp8(x: Tensor, gain: Tensor | float, dtype: torch.dtype) -> Tensor:
     """Round `x * gain` to nearest even. Finite `x` saturates; inf and NaN become the byte 0x7F."""
     largest = torch.finfo(dtype).max
-    scaled = (x * gain).clamp_(-largest, largest)
+    scaled = x * gain
+    if x.is_cpu and x.numel() and all(abs(float(end)) <= largest for end in scaled.aminmax()):
+        return scaled.to(dtype)
+    scaled.clamp_(-largest, largest)
     # Adding 0 * x turns inf into NaN and nothing else; the second step clears NaN's sign.
     return scaled.addcmul_(x, x.new_zeros(())).nan_to_num_(math.nan).to(dtype)
 

@@ -150,14 +150,10 @@ def cast(x: Tensor, out: Cast) -> None:
     # The tiles go as far as the swizzled scales' padding does.
     down, strips = ceil_div(rows, ROWS.value), round_up(cols, 128) // tile_cols
     sums = None if column_sum is None else x.new_empty((down, cols), dtype=torch.float32)
-    launch(
-        cast_block,
-        (down * strips,),
-        x,
+    arguments = (
         *(x, *x.stride(), rows, cols),
         *(t for q in (rowwise, columnwise) for t in (q and q.data, q and q.scales)),
         *(sums, tile_cols, scaling, scheme.power_of_two, target_of(x).arch == 89),
-        num_warps=tile_cols // 16,
-        enable_fp_fusion=False,
     )
+    launch(cast_block, (down * strips,), x, arguments, tile_cols // 16)
     guard.sum_parts(sums, column_sum)

@@ -146,10 +146,9 @@ def cast(x: Tensor, out: Cast, delayed: Delayed | None, counter: Tensor | None) 
         x.new_empty((2 * strips * groups,), dtype=float32) if two_passes else None,
         *(sums, int(scheme.hadamard), scheme.block_rows > 1, target.arch),
     )
-    options = {"num_warps": 4, "enable_fp_fusion": False}
-    launch(cast_nvfp4_first, (strips, groups), x, *shared, **options)
+    launch(cast_nvfp4_first, (strips, groups), x, shared)
     if two_passes:
         floor = scheme.largest / window if window else 0.0
-        launch(cast_nvfp4_second, (programs,), x, *shared, column_sum, groups, floor, **options)
+        launch(cast_nvfp4_second, (programs,), x, (*shared, column_sum, groups, floor))
     else:
         guard.sum_parts(sums, column_sum)

@@ -109,9 +109,8 @@ def cast(x: Tensor, out: Cast) -> None:
     grid = (down * ceil_div(cols, COLS.value),)
     sums = None if column_sum is None else x.new_empty((down, cols), dtype=torch.float32)
     shared = (x, *x.stride(), rows, cols, x.new_zeros((cols + rows,), dtype=torch.int32))
-    options = {"num_warps": WARPS, "enable_fp_fusion": False}
-    launch(row_amaxes, grid, x, *shared, sums, bool(rowwise), bool(columnwise), **options)
+    launch(row_amaxes, grid, x, (*shared, sums, bool(rowwise), bool(columnwise)), WARPS)
     copies = (t for q in (rowwise, columnwise) for t in (q and q.data, q and q.scales))
     flags = (either.scheme.power_of_two, target_of(x).arch == 89)
-    launch(cast_row, grid, x, *shared, *copies, *flags, **options)
+    launch(cast_row, grid, x, (*shared, *copies, *flags), WARPS)
     guard.sum_parts(sums, column_sum)

@@ -139,31 +139,33 @@ def cast(x: Tensor, out: Cast, delayed: Delayed | None, producer: Producer | Non
     rowwise, columnwise, column_sum = out
     either = rowwise or columnwise
     assert either is not None
-    rows, cols = x.shape
-    target = target_of(x)
+    (rows, cols), (row_stride, col_stride), target = x.shape, x.stride(), target_of(x)
     strips, groups, programs = guard.grids(rows, cols, ROWS.value, COLS.value, target)
     gain, pending, window = delayed or (None, None, 0.0)
     two_passes = gain is None or window > 0
     sums = None if column_sum is None else x.new_empty((groups, cols), dtype=float32)
     shared = (
-        *(x, *x.stride(), rows, cols, None if producer is None else _arguments(producer)),
-        *(rowwise and rowwise.data, columnwise and columnwise.data, either.scales, gain, pending),
-        x.new_empty((strips * groups,), dtype=float32) if two_passes else None,
-        *(sums, producer and producer.kind, target.arch == 89),
+        x,
+        row_stride,
+        col_stride,
+        rows,
+        cols,
+        producer and _arguments(producer),
+        rowwise and rowwise.data,
+        columnwise and columnwise.data,
+        either.scales,
+        gain,
+        pending,
+        x.new_empty(strips * groups, dtype=float32) if two_passes else None,
+        sums,
+        producer and producer.kind,
+        target.arch == 89,
     )
-    launch(cast_tensor_first, (strips, groups), x, *shared, num_warps=WARPS, enable_fp_fusion=False)
+    launch(cast_tensor_first, (strips, groups), x, shared, WARPS)
     if two_passes:
         largest = either.scheme.largest
         own = (column_sum, groups, largest / window if window else 0.0, largest)
-        launch(
-            cast_tensor_second,
-            (programs,),
-            x,
-            *shared,
-            *own,
-            num_warps=WARPS,
-            enable_fp_fusion=False,
-        )
+        launch(cast_tensor_second, (programs,), x, shared + own, WARPS)
     else:
         guard.sum_parts(sums, column_sum)
 

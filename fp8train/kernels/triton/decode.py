@@ -67,5 +67,5 @@ def to_bf16(q: QuantizedTensor) -> Tensor:
     across = ceil_div(q.shape[1], 4 * q.scheme.block_cols)
     grid = (ceil_div(rows, ROWS.value) * ceil_div(out.shape[1], COLS.value),)
     arguments = (q.data.contiguous(), q.scales.contiguous(), out, rows, row_bytes, across, per_byte)
-    launch(decode_blocks, grid, out, *arguments, num_warps=4, enable_fp_fusion=False)
+    launch(decode_blocks, grid, out, arguments)
     return out

@@ -51,39 +51,23 @@ def _walk(
 ) -> None:
     """Launch a kernel that reads its operands through TMA where it can, else through pointers."""
     a, a_scales, b, b_scales = operands
-    a, b = _k_major(a), _k_major(b)
-    (rows, cols), depth = out.shape, a.shape[1]
-    tma = _suits_tma(a) and _suits_tma(b)
-    if target.arch < 90:
-        # Wide loads through pointers need what TMA needs, and a whole number of them along K.
-        family, tma = family if tma and depth % 16 == 0 else "unaligned", False
-    elif not tma:
-        family = "unaligned"
-    tile, count = tiles.choose(target, family, tma, rows, cols, out.element_size())
+    (a, a_suits), (b, b_suits) = _k_major(a), _k_major(b)
+    plan = tiles.plan(
+        target, family, a_suits and b_suits, out.shape, a.shape[1], out.element_size()
+    )
+    tile, grid, tma, tma_store, sizes = plan
+    m, n, k, warps, stages, _ = tile
     if family == "blockwise":
         a_square, b_square = constants
-        a_scales = _block_scales(a_scales, tile.m if tma and not a_square else 0)
-        b_scales = _block_scales(b_scales, tile.n if tma and not b_square else 0)
-        constants = (tile.stages, *constants)
-    tma_store = tma and _suits_tma(out)
+        a_scales = _block_scales(a_scales, m if tma and not a_square else 0)
+        b_scales = _block_scales(b_scales, n if tma and not b_square else 0)
+        constants = (stages, *constants)
     if tma:
-        first = (_descriptor(a, [tile.m, tile.k]), None, a_scales)
-        second = (_descriptor(b, [tile.n, tile.k]), None, b_scales)
+        inputs = (_descriptor(a, [m, k]), None, a_scales, _descriptor(b, [n, k]), None, b_scales)
     else:
-        first, second = (a, a.stride(0), a_scales), (b, b.stride(0), b_scales)
-    launch(
-        kernel,
-        (min(count, target.processors * tile.resident) if tma else count,),
-        out,
-        *first,
-        *second,
-        _descriptor(out, [tile.m, tile.n // 2]) if tma_store else out,
-        *(extras, rows, cols, None if tma else depth, ceil_div(depth, tile.k)),
-        *(tile.m, tile.n, tile.k, tma_store, target.arch, *constants),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        enable_fp_fusion=True,
-    )
+        inputs = (a, a.stride(0), a_scales, b, b.stride(0), b_scales)  # type: ignore[assignment]
+    output = _descriptor(out, [m, n // 2]) if tma_store else out
+    launch(kernel, grid, out, (*inputs, output, extras, *sizes, *constants), warps, stages)
 
 
 def _microscaled(
@@ -102,19 +86,14 @@ def _microscaled(
             _descriptor(scales, [1, height // 128, scale_tiles, 2, 256]),
             q.global_gain,
         ]
-    tma_store = _suits_tma(out)
-    launch(
-        gemm_microscaled,
-        (count,),
-        out,
+    tma_store = cols * out.element_size() % 16 == 0
+    arguments = (
         *operands,
         _descriptor(out, [tile.m, tile.n // 2]) if tma_store else out,
         *(extras, rows, cols, ceil_div(a.data.shape[1], tile.k)),
         *(tile.m, tile.n, tile.k, tma_store, scheme.element, _global_scaling(a), scale_tiles),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        enable_fp_fusion=True,
     )
+    launch(gemm_microscaled, (count,), out, arguments, tile.warps, tile.stages)
 
 
 def _global_scaling(q: QuantizedTensor) -> str:
@@ -129,18 +108,13 @@ def _descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor:
     return descriptor
 
 
-def _suits_tma(matrix: Tensor) -> bool:
-    stride, step = matrix.stride()
+def _k_major(matrix: Tensor) -> tuple[Tensor, bool]:
+    """The operand with K contiguous, as tensor cores need it, and whether TMA can read it."""
+    (stride, step), (rows, cols) = matrix.stride(), matrix.shape
+    if step != 1 and cols > 1:
+        return matrix.new_empty((rows, round_up(cols, 16)))[:, :cols].copy_(matrix), True
     aligned = (matrix.data_ptr() | stride * matrix.element_size()) % 16 == 0
-    return aligned and step == 1 and stride >= matrix.shape[1]
-
-
-def _k_major(matrix: Tensor) -> Tensor:
-    """Tensor cores need K contiguous. A copy, where one is needed, gets rows that suit TMA."""
-    if matrix.stride(1) == 1 or matrix.shape[1] == 1:
-        return matrix
-    rows, cols = matrix.shape
-    return matrix.new_empty((rows, round_up(cols, 16)))[:, :cols].copy_(matrix)
+    return matrix, aligned and step == 1 and stride >= cols
 
 
 def _aligned(tensor: Tensor) -> Tensor:

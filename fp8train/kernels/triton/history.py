@@ -59,7 +59,7 @@ def update(slots: Sequence[Slot]) -> None:
         known[key] = address_table([row for slot in slots for row in _rows(slot)], tensors[0])
     table = known[key]
     with reaching(tensors):
-        launch(update_gains, (len(table),), table, table, num_warps=2, enable_fp_fusion=False)
+        launch(update_gains, (len(table),), table, (table,), warps=2)
 
 
 def _rows(slot: Slot) -> list[list[int]]:

@@ -100,9 +100,7 @@ def row_moments(x: Tensor, eps: float, center: bool) -> tuple[Tensor | None, Ten
     rstd = x.new_empty((rows,), dtype=torch.float32)
     mean = torch.empty_like(rstd) if center else None
     grid = (ceil_div(rows, SUM_ROWS.value),)
-    launch(
-        norm_moments, grid, x, x.contiguous(), mean, rstd, rows, cols, eps, enable_fp_fusion=False
-    )
+    launch(norm_moments, grid, x, (x.contiguous(), mean, rstd, rows, cols, float(eps)))
     return mean, rstd
 
 
@@ -112,9 +110,9 @@ def norm_backward(
     rows, cols = x.shape
     inputs = tuple(None if t is None else t.contiguous() for t in (grad, x, mean, rstd, weight))
     shared = (inputs, rstd.new_empty((2, rows)), rows, cols)
-    launch(norm_projections, (ceil_div(rows, SUM_ROWS.value),), x, *shared, enable_fp_fusion=False)
+    launch(norm_projections, (ceil_div(rows, SUM_ROWS.value),), x, shared)
     strips, groups, _ = guard.grids(rows, cols, ROWS.value, COLS.value, target_of(x))
     grad_x, sums = x.new_empty((rows, cols)), rstd.new_empty((groups, 2, cols))
     grid = (strips, groups)
-    launch(norm_gradients, grid, x, *shared, grad_x, sums, num_warps=8, enable_fp_fusion=False)
+    launch(norm_gradients, grid, x, (*shared, grad_x, sums), warps=8)
     return grad_x, sums.sum(0)

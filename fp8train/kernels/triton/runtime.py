@@ -71,13 +71,31 @@ def check_device(device: torch.device) -> None:
         )
 
 
-def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options: Any) -> None:
-    """Launch on the device of `on`. Triton itself always uses the current device."""
+def launch(
+    kernel: Any,
+    grid: tuple[int, ...],
+    on: Tensor,
+    args: tuple[Any, ...],
+    warps: int = 4,
+    stages: int = 0,
+) -> None:
+    """Launch on the device of `on`: Triton itself always uses the current one.
+
+    Only the pipelined kernels, the GEMMs, may fuse multiplies into additions. The others must
+    round as the reference does, whatever Triton's default is.
+    """
     if on.is_cuda and on.get_device() != torch.cuda.current_device():
         with torch.cuda.device(on.device):
-            kernel.run(*args, grid=grid, warmup=False, **options)
-    else:
-        kernel.run(*args, grid=grid, warmup=False, **options)
+            launch(kernel, grid, on, args, warps, stages)
+        return
+    kernel.run(
+        *args,
+        grid=grid,
+        warmup=False,
+        num_warps=warps,
+        num_stages=stages or 1,
+        enable_fp_fusion=stages > 0,
+    )
 
 
 def address_table(rows: Sequence[Sequence[int]], like: Tensor) -> Tensor:

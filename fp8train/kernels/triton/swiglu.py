@@ -38,5 +38,5 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Ten
     outputs = gate.new_empty((rows, cols)), up.new_empty((rows, cols))
     grid = (ceil_div(rows, ROWS.value) * ceil_div(cols, COLS.value),)
     inputs = ((tensor, *tensor.stride()) for tensor in (grad, gate, up))
-    launch(swiglu_gradients, grid, grad, *inputs, *outputs, rows, cols, enable_fp_fusion=False)
+    launch(swiglu_gradients, grid, grad, (*inputs, *outputs, rows, cols))
     return outputs

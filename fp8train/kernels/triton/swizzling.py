@@ -82,4 +82,4 @@ def _move(scales: Sequence[Tensor], flats: Sequence[Tensor], swizzle: bool) -> N
         table = address_table(rows, flats[0])
         arguments = (table, len(rows), (len(rows) - 1).bit_length(), swizzle, alignment)
         with reaching([*scales, *flats]):
-            launch(move_scales, (programs,), table, *arguments, num_warps=4)
+            launch(move_scales, (programs,), table, arguments)

@@ -88,7 +88,7 @@ def write(path: Path, table: Table) -> None:
     partial.write_text(json.dumps({"version": VERSION, "tiles": table}, indent=1), encoding="utf-8")
     partial.replace(path)
     families.cache_clear()
-    choose.cache_clear()
+    plan.cache_clear()
 
 
 @functools.cache
@@ -107,15 +107,38 @@ def families(arch: int) -> dict[str, dict[str, Tile]]:
 def trying(arch: int, family: str, tile: Tile) -> Iterator[None]:
     """Use `tile` for all products of one family."""
     families(arch)[family] = dict.fromkeys(SIZES, tile)
-    choose.cache_clear()
+    plan.cache_clear()
     try:
         yield
     finally:
         families.cache_clear()
-        choose.cache_clear()
+        plan.cache_clear()
+
+
+class Plan(NamedTuple):
+    tile: Tile
+    grid: tuple[int]
+    tma: bool
+    tma_store: bool
+    sizes: tuple[int | None, ...]  # the kernel's arguments from M to ARCH
 
 
 @functools.lru_cache(maxsize=4096)
+def plan(
+    target: Target, family: str, aligned: bool, shape: tuple[int, ...], depth: int, out_bytes: int
+) -> Plan:
+    """The launch of a kernel that walks its tiles. `aligned` operands suit TMA."""
+    (rows, cols), tma = shape, aligned and target.arch >= 90
+    # Wide loads through pointers need the same alignment, and a whole number of them along K.
+    if not (tma or (aligned and depth % 16 == 0)):
+        family = "unaligned"
+    tile, count = choose(target, family, tma, rows, cols, out_bytes)
+    tma_store = tma and cols * out_bytes % 16 == 0
+    sizes = (rows, cols, None if tma else depth, ceil_div(depth, tile.k), *tile[:3], tma_store)
+    programs = min(count, target.processors * tile.resident) if tma else count
+    return Plan(tile, (programs,), tma, tma_store, (*sizes, target.arch))
+
+
 def choose(
     target: Target, family: str, tma: bool, rows: int, cols: int, out_bytes: int
 ) -> tuple[Tile, int]:

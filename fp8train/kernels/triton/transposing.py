@@ -27,5 +27,5 @@ def transpose(data: Tensor, cols: int) -> Tensor:
     rows, width = data.shape
     out = data.new_empty((cols, round_up(rows, 16)))
     grid = (ceil_div(rows, TILE.value) * ceil_div(cols, TILE.value),)
-    launch(transpose_bytes, grid, out, data.contiguous(), out, rows, width, cols, num_warps=8)
+    launch(transpose_bytes, grid, out, (data.contiguous(), out, rows, width, cols), warps=8)
     return out

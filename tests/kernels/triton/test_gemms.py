@@ -63,7 +63,7 @@ def table(tmp_path, monkeypatch):
     tiles.families.cache_clear()
     yield tmp_path / "tiles.json"
     tiles.families.cache_clear()
-    tiles.choose.cache_clear()
+    tiles.plan.cache_clear()
 
 
 def test_a_tuned_table_overlays_the_packaged_one(table):
