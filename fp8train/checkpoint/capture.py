@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -132,6 +133,7 @@ def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result
 
     if not any(map(is_dtensor, state.values())):
         return job(_describe(state, modules, identities(model), fetch))
+    _check_same_tensors(state)
     if dist.get_rank() != 0:
         while (message := _broadcast(None))[0] == "gather":
             fetch(message[1])
@@ -151,6 +153,17 @@ def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result
         raise
     _broadcast(("done", result))
     return result
+
+
+def _check_same_tensors(state: Mapping[str, Any]) -> None:
+    """Rank 0 would write its own pipeline stage as the model, or wait for a gather for ever."""
+    digests = [0] * dist.get_world_size()
+    dist.all_gather_object(digests, zlib.crc32(repr(sorted(state)).encode()))
+    if len(set(digests)) > 1:
+        raise ValueError(
+            "the ranks hold different tensors, as pipeline stages do, so they cannot write one "
+            "file; save with torch.distributed.checkpoint, and load that into the whole model"
+        )
 
 
 def _broadcast(message: Any) -> Any:

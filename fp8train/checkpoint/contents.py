@@ -114,6 +114,17 @@ class Contents:
         master = entry.record.tied_to if isinstance(entry, Layer) else None
         return master if master is not None and master in self.entries else key
 
+    def agree(self, first: str, second: str) -> bool:
+        """Whether two keys hold the same values. They are read unless the source ties them."""
+        if self.owner(first) == self.owner(second):
+            return True
+        entries = (self.entries[self.owner(key)] for key in (first, second))
+        one, other = (
+            (e.unquantized(torch.float32, master=True) if isinstance(e, Layer) else e).read()
+            for e in entries
+        )
+        return one.shape == other.shape and bool((one == other).all())
+
     def all_keys(self) -> list[str]:
         return [*self.entries, *self.tied]
 

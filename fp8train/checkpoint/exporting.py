@@ -1,6 +1,7 @@
 """Writing a folder that transformers and servers load as it is."""
 
 import dataclasses
+import re
 import warnings
 from collections import defaultdict
 from typing import Any
@@ -8,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8train.checkpoint import capture, huggingface, native, serving
+from fp8train.checkpoint import capture, files, huggingface, native, serving
 from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Entry, Layer, Plain
 from fp8train.checkpoint.files import Location, PathLike
 from fp8train.checkpoint.foreign import compressed_tensors, deepseek
 from fp8train.checkpoint.huggingface import Base
-from fp8train.checkpoint.sources import open_source
+from fp8train.checkpoint.sources import WEIGHTS, open_source
 from fp8train.modules.selection import choose
 from fp8train.recipes import Recipe, RecipeLike, resolve
 
@@ -21,6 +22,7 @@ FORMATS = (compressed_tensors.NAME, deepseek.NAME, "bf16")
 
 # For a source in high precision. Neither needs a history.
 _DEFAULT_RECIPES = {compressed_tensors.NAME: "rowwise", deepseek.NAME: "blockwise"}
+_PER_TENSOR = ("delayed", "current")
 
 
 def export(
@@ -80,7 +82,10 @@ class _Export:
             base = huggingface.base_in(folder)
         huggingface.check_output(self.out, [*source.files, source.folder, base.folder], self.force)
         model = huggingface.skeleton(base)
-        contents = self._arrange(self._within(source, model), model)
+        source = self._within(source, model)
+        if given:
+            _check_nothing_dropped(source, model)
+        contents = self._arrange(source, model, base.config)
         if not base.has_tokenizer:
             self.note("has no tokenizer, since the base has none; see --base", str(self.out))
         if self.format == "bf16":
@@ -101,9 +106,9 @@ class _Export:
         identity = capture.identities(model)
         found = {identity.get(key) for key in contents.all_keys()}
         missing = [key for key in model.state_dict() if identity[key] not in found]
-        if missing and source.format == "unquantized" and source.folder and source.folder.is_local:
+        if missing and (folder := _pretrained_folder(source)):
             # Only transformers knows the older names that published folders use.
-            loaded, info = type(model).from_pretrained(source.folder.path, output_loading_info=True)
+            loaded, info = type(model).from_pretrained(folder, output_loading_info=True)
             if not info["missing_keys"]:
                 return capture.with_contents(loaded, lambda whole: whole)
         if missing:
@@ -115,7 +120,7 @@ class _Export:
             )
         return contents
 
-    def _arrange(self, source: Contents, model: Any) -> Contents:
+    def _arrange(self, source: Contents, model: Any, config: dict[str, Any]) -> Contents:
         """Each of the model's tensors once, with the model's ties and not the source's."""
         state, identity, keys = model.state_dict(), capture.identities(model), source.all_keys()
         for key in keys:
@@ -127,7 +132,11 @@ class _Export:
         entries, present = {}, set(keys)
         for tied in ties.values():
             held = [key for key in tied if key in present]
-            apart = len({source.owner(key) for key in held}) > 1
+            apart = not all(source.agree(held[0], key) for key in held[1:])
+            # Only where the flag means no more than this one tie.
+            if apart and len(ties) == len(state) - 1 and config.get("tie_word_embeddings"):
+                config["tie_word_embeddings"] = False
+                self.note("not tied in the source, so tie_word_embeddings is off", held[-1])
             for key, name in zip(held if apart else tied[:1], held, strict=False):
                 entry = source.entries[source.tied.get(name, name)]
                 if len(tied) > 1:
@@ -155,11 +164,8 @@ class _Export:
         records = {k.removesuffix(".weight"): v.record for k, v in contents.layers.items()}
         _check_model(records, model)
         for name, record in records.items():
-            kind, untrained = (
-                record.scheme.kind,
-                record.recipe.get("name") in ("delayed", "current"),
-            )
-            if record.static_input is None and (untrained or kind == "nvfp4"):
+            kind, per_tensor = record.scheme.kind, record.recipe.get("name") in _PER_TENSOR
+            if record.static_input is None and (per_tensor or kind == "nvfp4"):
                 how = "stay in high precision" if kind == "nvfp4" else "are dynamic, per token"
                 self.note(f"no history gives a static input scale, so activations {how}", name)
         if len({record.scheme.kind for record in records.values()}) > 1:
@@ -186,14 +192,39 @@ class _Export:
             return
         for key, layer in contents.layers.items():
             old, new = layer.record, recipe.scheme("weight")
+            static = old.static_input if recipe.delay and old.scheme.kind == new.kind else None
             if layer.master is None:
                 if (old.scheme.kind, old.scheme.element) == (new.kind, new.element):
+                    entries[key] = layer.noting(static_input=static)
                     continue
                 self.note(f"requantized from {old.scheme.kind} to {new.kind}: rounded twice", key)
-            static = old.static_input if old.scheme.kind == new.kind else None
             weight = layer.unquantized(torch.float32, master=True)
             entries[key] = capture.quantizing(
                 weight, recipe, transposed=old.transposed, static_input=static
+            )
+
+
+def _pretrained_folder(source: Contents) -> str | None:
+    """The folder from which transformers would read this very source."""
+    folder = source.folder
+    if source.format != "unquantized" or folder is None or not folder.is_local:
+        return None
+    return folder.path if source.files[0] in files.parts(folder / WEIGHTS) else None
+
+
+def _check_nothing_dropped(source: Contents, model: Any) -> None:
+    """A further head may be left out. A further block or bias means that the base is another's."""
+
+    def place(key: str) -> str:
+        return re.sub(r"\b\d+\b", "*", key).removesuffix(".bias").removesuffix(".weight")
+
+    state, unused = model.state_dict(), model._keys_to_ignore_on_load_unexpected or ()
+    places = {place(key) for key, _ in model.named_parameters()}
+    for key in source.all_keys():
+        if key not in state and place(key) in places and not any(re.search(p, key) for p in unused):
+            raise ValueError(
+                f"{source.origin}: tensor {key!r} has no place in the base's "
+                f"{type(model).__name__}; pass a base whose config fits"
             )
 
 

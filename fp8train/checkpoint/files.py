@@ -95,15 +95,20 @@ class Location:
 
 
 def shard_name(file: Location, number: int, count: int, tag: str = "") -> str:
-    stem = file.name.removesuffix(SUFFIX)
-    return f"{stem}-{number:05d}-of-{count:05d}{'-' if tag else ''}{tag}{SUFFIX}"
+    stem, suffix = _split(file.name)
+    return f"{stem}-{number:05d}-of-{count:05d}{'-' if tag else ''}{tag}{suffix}"
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A shard has the suffix only if its file does, or "m" would own those of "m.safetensors"."""
+    return name.removesuffix(SUFFIX), SUFFIX if name.endswith(SUFFIX) else ""
 
 
 def parts(path: PathLike | Location) -> list[Location]:
     """Whatever exists of a file: itself, its index and its shards, in that order."""
     file = Location.of(path)
-    stem = re.escape(file.name.removesuffix(SUFFIX))
-    shard = re.compile(rf"{stem}-\d{{5}}-of-\d{{5}}(-[0-9a-f]{{16}})?\.safetensors")
+    stem, suffix = map(re.escape, _split(file.name))
+    shard = re.compile(rf"{stem}-\d{{5}}-of-\d{{5}}(-[0-9a-f]{{16}})?{suffix}")
     names = file.parent.names()
     found = [name for name in (file.name, file.index.name) if name in names]
     return [file.parent / name for name in (*found, *filter(shard.fullmatch, names))]

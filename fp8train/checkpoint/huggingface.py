@@ -18,6 +18,9 @@ from fp8train.checkpoint.sources import CONFIG, MODELOPT_CONFIG, WEIGHTS
 _GENERATION = "generation_config.json"
 _TOKENIZERS = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "*.spm", "*processor_config.json")
 _COMPANIONS = (*_TOKENIZERS, "merges.txt", "*_tokens*.json", "chat_template*", _GENERATION)
+# Loaders prefer these to other files, so one of an earlier tokenizer would override the new one.
+_OVERRIDING = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+_OVERRIDING |= {"special_tokens_map.json", "added_tokens.json"}
 
 
 @dataclass
@@ -156,3 +159,6 @@ def write_folder(
         # Old shards must not mix with new ones, even if the process dies while they are moved in.
         files.remove(out / WEIGHTS)
         files.remove(out / MODELOPT_CONFIG)
+        if base is not None and base.has_tokenizer:
+            for name in _OVERRIDING - base.companions.keys():
+                files.remove(out / name)

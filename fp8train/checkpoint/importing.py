@@ -5,7 +5,7 @@ import torch
 from fp8train.checkpoint import files, huggingface, native
 from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Layer
 from fp8train.checkpoint.files import Location, PathLike
-from fp8train.checkpoint.sources import open_source
+from fp8train.checkpoint.sources import CONFIG, open_source
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16}
 
@@ -28,7 +28,8 @@ def import_checkpoint(
         _write_dequantized(contents, target, force, shard_size)
         return contents
     existing, sources = files.parts(target), [Location.of(source), *contents.files]
-    within = any(target.parent.is_same(part) for part in sources) and target.is_file()
+    homes = filter(None, [*sources, contents.folder])
+    within = any(target.parent.is_same(part) for part in homes) and target.is_file()
     if within or any(part.is_same(file) for part in (target, *existing) for file in sources):
         raise ValueError(f"{target} is the source, or part of it; write to another file")
     if existing and not force and not target.is_dir():
@@ -42,6 +43,8 @@ def _write_dequantized(contents: Contents, out: Location, force: bool, shard_siz
     huggingface.check_output(out, [*contents.files, contents.folder], force)
     base = None if contents.folder is None else huggingface.base_in(contents.folder)
     config = {} if base is None else base.config
+    if base is None and (out / CONFIG).is_file():
+        base = huggingface.base_in(out)  # its config stays, but must not say that it is quantized
     dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.bfloat16)
     whole = Contents(contents.origin, "unquantized", {})
     for key in contents.all_keys():

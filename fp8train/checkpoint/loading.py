@@ -60,6 +60,8 @@ def load(
     if static_inputs and not frozen:
         raise ValueError("static_inputs=True needs frozen=True")
     model = capture.unwrap(model)
+    if any(getattr(hook, "offload", False) for hook in _accelerate_hooks(model)):
+        raise ValueError("the model is offloaded by accelerate; load first, and offload after")
     state = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
     spelling, modules = {plain_name(key): key for key in state}, capture.modules_by_weight(model)
     contents = open_source(path)
@@ -80,6 +82,12 @@ def load(
             for key, entry in batch.items()
         }
         model.load_state_dict(values, strict=False)
+
+
+def _accelerate_hooks(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        hook = getattr(module, "_hf_hook", None)
+        yield from getattr(hook, "hooks", (hook,))
 
 
 def _like(value: Tensor, target: Any) -> Tensor:
@@ -109,7 +117,8 @@ def _match(
             )
     # Hugging Face folders hold a tied tensor under one of its names only.
     present = {identity[key]: key for key in targets if key in keys and key in identity}
-    owners, filled = {}, set()
+    owners: dict[str, str] = {}
+    filled: dict[int | str, str] = {}
     for key, target in targets.items():
         name = key if key in keys else present.get(identity.get(key, 0))
         if name is None:
@@ -119,13 +128,25 @@ def _match(
             raise _misfit(contents, name, shape, target.shape)
         if capture.is_dtensor(target) and target.is_meta:
             raise ValueError(f"the model's sharded {key!r} is on meta; call to_empty() first")
-        if identity.get(key, key) not in filled:
-            filled.add(identity.get(key, key))
+        if (first := filled.setdefault(identity.get(key, key), key)) == key:
             owners[key] = owner
+        elif not _may_tie(contents, owners[first], owner):
+            raise ValueError(
+                f"{contents.origin}: tensors {owners[first]!r} and {name!r} differ, but the model "
+                "ties them; load into a model that keeps them apart"
+            )
     for key in keys:
         if key not in targets and key not in layers:
             raise ValueError(f"{contents.origin}: tensor {key!r} has no place in the model")
     return owners
+
+
+def _may_tie(contents: Contents, first: str, second: str) -> bool:
+    """Layers that share a weight but not a recipe have each rounded it their own way."""
+    one, other = contents.entries[first], contents.entries[second]
+    if isinstance(one, Layer) and isinstance(other, Layer):
+        return one.record.recipe != other.record.recipe or contents.agree(first, second)
+    return contents.agree(first, second)
 
 
 def _misfit(contents: Contents, key: str, shape: Any, expected: Any) -> ValueError:

@@ -1,5 +1,6 @@
 """Opening any source, by what its metadata says that it is."""
 
+import re
 from typing import Any
 
 from fp8train.checkpoint import native, seal, training_state
@@ -12,6 +13,8 @@ from fp8train.checkpoint.foreign.reader import Reader
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"
+
+_SHARD = re.compile(r"-\d{5}-of-(\d{5,})\.safetensors$")
 
 
 def open_source(path: PathLike) -> Contents:
@@ -28,6 +31,8 @@ def open_source(path: PathLike) -> Contents:
         if file is not given and (given / CONFIG).is_file():
             contents.folder = given
         return contents
+    if (shard := _SHARD.search(file.name)) and int(shard[1]) > 1:
+        raise ValueError(f"{file} is one of {int(shard[1])} shards; name its folder or its index")
     config = _json(file.parent / CONFIG)
     contents = _foreign(Reader(str(given), shards), shards, config or {}, file.parent)
     contents.files = [shard.file for shard in shards]

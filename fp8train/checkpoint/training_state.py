@@ -39,7 +39,7 @@ def read(file: Location) -> dict[str, Any]:
     if not file.is_file():
         raise FileNotFoundError(f"{file} does not exist")
     if is_pickle(file):
-        return _unpickle(file, stand_ins=False)
+        return _unpickle(file, stand_ins=False)[0]
     shard = open_shard(file)
     state = _state(shard)
     checkpoint = _decode(shard, state, functools.cache(lambda name: shard.tensors[name].read()))
@@ -88,7 +88,7 @@ def is_pickle(file: Location) -> bool:
 
 
 def pickled_model(file: Location) -> Contents:
-    checkpoint = _unpickle(file, stand_ins=True)
+    checkpoint, verified = _unpickle(file, stand_ins=True)
     weights = checkpoint.get("state_dict", checkpoint)
     lazy: dict[Any, Plain] = {}
     entries = {}
@@ -96,7 +96,9 @@ def pickled_model(file: Location) -> Contents:
         if isinstance(value, Tensor):
             entry = Plain(value.dtype, tuple(value.shape), value.detach().clone)
             entries[key] = lazy.setdefault(tree.same_memory(value), entry)
-    return _model(file, entries, checkpoint.get("callbacks", {}).get("FP8Callback", {}))
+    contents = _model(file, entries, checkpoint.get("callbacks", {}).get("FP8Callback", {}))
+    contents.verify = lambda: verified
+    return contents
 
 
 class _Inert:
@@ -107,8 +109,19 @@ class _Inert:
         pass
 
 
-def _unpickle(file: Location, stand_ins: bool) -> dict[str, Any]:
-    """Weights only, and memory-mapped where the file is local."""
+def _verify_archive(source: Any) -> int:
+    """`torch.load` may skip an archive's checksums. They are 0 if `torch.save` was told to."""
+    with zipfile.ZipFile(source) as archive:
+        members = [member for member in archive.infolist() if member.CRC]
+        for member in members:
+            with archive.open(member) as stream:
+                while stream.read(1 << 24):
+                    pass
+    return len(members)
+
+
+def _unpickle(file: Location, stand_ins: bool) -> tuple[dict[str, Any], int]:
+    """Weights only, memory-mapped where the file is local; and how many checksums it passed."""
     data = None if file.is_local else file.read()
 
     def source() -> Any:
@@ -117,6 +130,7 @@ def _unpickle(file: Location, stand_ins: bool) -> dict[str, Any]:
     others: list[str] = []
     try:
         zipped = zipfile.is_zipfile(source())
+        verified = _verify_archive(source()) if zipped else 0
         if zipped:
             others = torch.serialization.get_unsafe_globals_in_checkpoint(source())
         harmless = [name for name in others if stand_ins and name.startswith(_HARMLESS)]
@@ -134,7 +148,7 @@ def _unpickle(file: Location, stand_ins: bool) -> dict[str, Any]:
         raise ValueError(f"{file} is truncated or damaged: {error}") from None
     if not isinstance(checkpoint, dict):
         raise ValueError(f"{file} must hold a checkpoint, got a {type(checkpoint).__name__}")
-    return checkpoint
+    return checkpoint, verified
 
 
 def _model(file: Location, weights: Mapping[str, Any], callback: Mapping[str, Any]) -> Contents:

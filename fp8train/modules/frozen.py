@@ -20,16 +20,8 @@ from fp8train.recipes import Recipe
 BUFFERS = ("weight_codes", "weight_scale_bits", "weight_gain_bits")
 
 _BITS = {1: torch.uint8, 4: torch.int32}
-_DESCRIPTIONS = {
-    "dtype",
-    "device",
-    "shape",
-    "ndim",
-    "requires_grad",
-    "is_meta",
-    "is_cuda",
-    "layout",
-}
+_DESCRIPTIONS = {"dtype", "device", "shape", "ndim", "layout"}
+_DESCRIPTIONS |= {"requires_grad", "is_meta", "is_cuda"}
 _DESCRIPTIONS |= {"size", "dim", "numel", "is_floating_point", "is_complex", "element_size"}
 
 
@@ -173,6 +165,8 @@ def freeze(
     layer._record, layer.recipe, layer.backend = record, recipe, backend
     layer._scheme, layer._shape = weight.scheme, weight.shape
     layer._input_scheme, grad = recipe.scheme("input"), recipe.scheme("grad")
+    if input_gain is not None and layer._input_scheme.kind == "row":
+        layer._input_scheme = Scheme("tensor")  # a static scale is one for all tokens
     quantized = weight.scheme.transposable and "grad_input" not in recipe.high_precision
     # Rounding to nearest needs no state, which a frozen layer has none of.
     layer._grad_scheme = dataclasses.replace(grad, stochastic=False) if quantized else None

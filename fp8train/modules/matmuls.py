@@ -8,6 +8,7 @@ from torch import nn
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 _RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 ROUTER = "mixture-of-experts router"
+FROZEN = "a frozen layer"
 
 
 def join(*parts: str) -> str:
@@ -32,7 +33,7 @@ def other_matmuls(
         if name in linears:
             continue
         if hasattr(module, "quantized_weight"):
-            yield name, tuple(cast(Any, module).weight.shape), "a frozen layer"
+            yield name, tuple(cast(Any, module).weight.shape), FROZEN
             continue
         if isinstance(module, _CONVOLUTIONS):
             kind = "a convolution"

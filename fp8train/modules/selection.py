@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.modules.classes import forward_is_replaced, own_class
 from fp8train.modules.linear import Fp8Linear, plain_name
-from fp8train.modules.matmuls import ROUTER, is_router
+from fp8train.modules.matmuls import FROZEN, ROUTER, is_router
 from fp8train.recipes import Recipe
 
 Patterns = str | Iterable[str] | None
@@ -139,6 +139,8 @@ def _obstacle(layer: nn.Module, parent: nn.Module) -> str:
     cls = own_class(layer)
     if isinstance(parent, nn.MultiheadAttention):
         return "MultiheadAttention never calls it"
+    if hasattr(layer, "quantized_weight"):
+        return FROZEN
     if cls is not nn.Linear and not is_conv1d(cls):
         return f"{cls.__name__} is a subclass of nn.Linear"
     if forward_is_replaced(layer):

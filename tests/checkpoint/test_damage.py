@@ -128,3 +128,13 @@ def test_a_model_that_does_not_fit(path):
     assert_refused(path, r"'3\.weight' is not in the file", nn.Sequential(*mlp(), nn.LayerNorm(35)))
     checkpoint.save(nn.ModuleDict({"teacher": mlp(), "student": trained("current")}), path)
     assert_refused(path, "more than one model that fits")
+
+
+def test_a_flipped_bit_in_a_pickled_checkpoint_is_found(tmp_path):
+    torch.save({"state_dict": {"weight": torch.ones(64, 64)}}, file := tmp_path / "a.ckpt")
+    assert checkpoint.load_dequantized(file)["weight"].sum() == 64 * 64
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(ValueError, match=r"a\.ckpt is truncated or damaged: Bad CRC-32 .*data/0"):
+        checkpoint.load_dequantized(file)

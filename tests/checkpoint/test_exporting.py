@@ -4,11 +4,12 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrainedFP8Config
 
 from fp8train import checkpoint, convert, fp8_state_dict, quantize
+from fp8train.checkpoint.importing import import_checkpoint
 from tests.checkpoint.helpers import decode_layer, llama, tokens, trained_llama
 from tests.support import RECIPES, assert_close, assert_same_bits, relative_error
 
@@ -278,3 +279,74 @@ def test_a_base_that_does_not_fit_is_refused(tmp_path):
             export(file, tmp_path / "out", base=tmp_path / "base")
     with pytest.raises(FileNotFoundError, match="is not a folder"):
         export(file, tmp_path / "out", base=tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("fields", "key"),
+    [({"num_hidden_layers": 2}, r"model\.layers\.1\."), ({"mlp_bias": True}, r"_proj\.bias")],
+)
+def test_a_base_that_would_drop_part_of_the_model_is_refused(fields, key, tmp_path):
+    checkpoint.save(trained_llama("rowwise", llama(**fields)), file := tmp_path / "m.safetensors")
+    llama().config.save_pretrained(tmp_path / "base")
+    with pytest.raises(ValueError, match=f"{key}.* has no place .*pass a base whose config fits"):
+        export(file, tmp_path / "out", base=tmp_path / "base")
+
+
+def test_a_partial_file_is_not_replaced_by_the_model_beside_it(tmp_path):
+    llama().save_pretrained(tmp_path / "in")
+    save_file({"model.norm.weight": torch.zeros(128)}, file := tmp_path / "in/delta.safetensors")
+    with pytest.raises(ValueError, match=r"delta\.safetensors: tensor .* is missing"):
+        export(file, tmp_path / "out")
+
+
+def test_a_head_that_was_trained_apart_is_not_declared_tied(tmp_path):
+    """A server reads the config, and would use the embedding in place of the head."""
+    model = llama()
+    model.lm_head.weight = nn.Parameter(torch.randn(64, 128) / 50)
+    (note,) = export(trained_llama("rowwise", model), tmp_path)
+    assert note.startswith("lm_head: not tied") and "tie_word_embeddings" in note
+    assert json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"] is False
+    assert_serves(tmp_path, model, "rowwise")
+
+
+@pytest.mark.parametrize("source", ["model", "file"])
+def test_a_recipe_without_history_gives_dynamic_activations(source, tmp_path):
+    (model := trained_llama("delayed")).config.save_pretrained(base := tmp_path / "base")
+    checkpoint.save(model, file := tmp_path / "m.safetensors")
+    export(model if source == "model" else file, tmp_path / "out", base=base, recipe="current")
+    assert config_of(tmp_path / "out")["config_groups"]["group_0"]["input_activations"]["dynamic"]
+
+
+def test_an_export_loads_back_with_its_static_input_scales(tmp_path):
+    """The export repeats each weight's scale per row, but an input still has one."""
+    model = trained_llama("delayed")
+    checkpoint.save(model, file := tmp_path / "m.safetensors")
+    export(model, tmp_path / "out")
+    x, outputs = 1000 * torch.randn(3, 128), []  # far beyond the history, so it clips
+    for source in (file, tmp_path / "out"):
+        checkpoint.load(frozen := llama(), source, frozen=True, static_inputs=True)
+        outputs.append(frozen.get_submodule(f"{MLP}.up_proj")(x))
+    assert_same_bits(*outputs)
+
+
+def test_force_leaves_no_part_of_an_earlier_tokenizer(tmp_path):
+    (model := trained_llama("rowwise")).config.save_pretrained(base := tmp_path / "base")
+    (out := tmp_path / "out").mkdir()
+    for file in (base / "vocab.json", out / "tokenizer.json", out / "vocab_notes.txt"):
+        file.write_text("{}")
+    export(model, out, base=base, force=True)
+    assert sorted(p.name for p in out.glob("[tv]*")) == ["vocab.json", "vocab_notes.txt"]
+
+
+def test_a_dequantized_import_over_an_export_loads(tmp_path):
+    export(model := trained_llama("rowwise"), out := tmp_path / "out")
+    checkpoint.save(model, file := tmp_path / "m.safetensors")
+    import_checkpoint(file, out, dequantize=True, force=True)
+    assert not hasattr(assert_serves(out, model, "rowwise").config, "quantization_config")
+
+
+def test_import_does_not_overwrite_the_config_of_its_source(tmp_path):
+    export(trained_llama("rowwise"), tmp_path)
+    with pytest.raises(ValueError, match="is the source, or part of it"):
+        import_checkpoint(tmp_path / "model.safetensors", tmp_path / "config.json", force=True)
+    assert config_of(tmp_path)["quant_method"] == "compressed-tensors"

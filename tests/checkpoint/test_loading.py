@@ -3,11 +3,12 @@ import pickle
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.overrides import TorchFunctionMode
 
-from fp8train import Fp8SwiGLU, checkpoint, convert, quantize
+from fp8train import Fp8SwiGLU, checkpoint, convert, quantize, revert
 from fp8train.recipes import CurrentScaling, DelayedScaling
 from tests.checkpoint.helpers import llama, mlp, snapshot, step, tokens, trained, trained_llama
 from tests.support import RECIPES, assert_close, assert_same_bits, assert_same_state
@@ -219,3 +220,64 @@ def test_a_meta_buffer_that_nothing_can_fill_is_refused(path):
     with pytest.raises(ValueError, match=r"buffer '1\.table' is on the meta device"):
         checkpoint.load(model.to("meta"), path, frozen=True)
     assert type(model[0]) is nn.Linear and model[0].weight.is_meta
+
+
+@pytest.mark.parametrize("include", [None, "lm_head"])
+def test_tensors_that_differ_cannot_fill_one_tied_weight(include, path):
+    checkpoint.save(
+        trained_llama("rowwise", llama(tie_word_embeddings=False), include=include), path
+    )
+    before = snapshot(model := llama())
+    with pytest.raises(ValueError, match=r"'lm_head\.weight' differ, but the model ties them"):
+        checkpoint.load(model, path)
+    assert_same_state(snapshot(model), before)
+
+
+@pytest.mark.parametrize("second", ["rowwise", "nvfp4"])
+def test_layers_that_share_a_weight_load(second, path):
+    def build():
+        model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+        model[1].weight = model[0].weight
+        return model
+
+    checkpoint.save(model := trained("rowwise", build(), overrides={"1": second}), path)
+    checkpoint.load(target := build(), path)
+    assert_same_bits(target[1].weight, quantize(model[0].weight, "rowwise").dequantize())
+
+
+def test_two_copies_of_a_tied_weight_load(path):
+    save_file(state := snapshot(llama()), path)
+    checkpoint.load(model := llama(), path)
+    assert_same_state(snapshot(model), state)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_offloaded_model_is_refused(frozen, path):
+    """Its hooks would put the old weights back before each call."""
+    from accelerate import cpu_offload
+
+    checkpoint.save(trained("rowwise"), path)
+    with pytest.raises(ValueError, match="offloaded by accelerate; load first"):
+        checkpoint.load(cpu_offload(mlp(), torch.device("cpu")), path, frozen=frozen)
+
+
+def test_one_shard_of_a_folder_is_not_taken_for_the_model(tmp_path):
+    llama().save_pretrained(tmp_path, max_shard_size=200_000)
+    with pytest.raises(ValueError, match=r"is one of \d+ shards; name its folder or its index"):
+        checkpoint.load_dequantized(next(tmp_path.glob("model-00001-*")))
+
+
+def test_the_report_names_frozen_layers_as_such(path):
+    model = nn.Sequential(*frozen_copy(trained("rowwise"), path), nn.Linear(35, 8))
+    assert convert(model).skipped == dict.fromkeys("02", "a frozen layer")
+
+
+def test_frozen_layers_equal_a_fused_model_once_it_is_unfused(path):
+    model = trained_llama("delayed", llama().bfloat16(), fuse=True).eval()
+    fused = model(tokens()).logits
+    checkpoint.save(model, path)
+    checkpoint.load(frozen := llama().bfloat16(), path, frozen=True)
+    revert(model)
+    convert(model)
+    assert_same_bits(frozen(tokens()).logits, model(tokens()).logits)
+    assert_close(frozen(tokens()).logits, fused, "delayed")

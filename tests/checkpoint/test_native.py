@@ -268,3 +268,12 @@ def test_what_cannot_be_saved_is_named(path):
     with pytest.raises(ValueError, match=r"'0\.weight_scale' has the name of"):
         checkpoint.save(model, path)
     assert not os.listdir(path.parent)
+
+
+@pytest.mark.parametrize("order", [("m", "m.safetensors"), ("m.safetensors", "m")])
+def test_files_whose_names_differ_by_the_suffix_keep_their_own_shards(order, tmp_path):
+    models = {name: trained("rowwise") for name in order}
+    for name, model in models.items():
+        checkpoint.save(model, tmp_path / name, shard_size=6000)
+    for name, model in models.items():
+        assert_same_bits(checkpoint.load_dequantized(tmp_path / name)["0.bias"], model[0].bias)

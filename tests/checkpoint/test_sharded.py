@@ -1,6 +1,7 @@
 """Exporting from and loading into a model of DTensors, on two gloo ranks."""
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from fp8train import checkpoint, convert
@@ -31,6 +32,14 @@ def test_a_failure_on_rank_zero_reaches_every_rank(tmp_path):
     model = shard(trained("delayed"))
     with pytest.raises(OSError if dist.get_rank() == 0 else RuntimeError, match="is a folder"):
         checkpoint.save(model, tmp_path)
+
+
+@on_ranks(2)
+def test_ranks_that_hold_different_tensors_are_refused(tmp_path):
+    model = shard(trained("delayed"))
+    model.register_buffer(f"of_stage_{dist.get_rank()}", torch.ones(1))
+    with pytest.raises(ValueError, match="the ranks hold different tensors"):
+        checkpoint.save(model, tmp_path / "m.safetensors")
 
 
 @on_ranks(2)
