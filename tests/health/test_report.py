@@ -241,3 +241,12 @@ def test_errors_are_one_line_and_write_nothing(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "plotly.graph_objects", None)
     assert "the report needs plotly" in fails("blank")
     assert not list(tmp_path.rglob("*.html")) and not (tmp_path / "missing").exists()
+
+
+def test_only_an_earlier_report_is_overwritten(tmp_path, capsys):
+    write_run(tmp_path)
+    assert report(tmp_path) == report(tmp_path)
+    (page := tmp_path / "index.html").write_text("<h1>Mine</h1>")
+    assert main(["report", str(tmp_path), "--out", str(page)]) == 1
+    assert "index.html exists and is not an FP8 report" in capsys.readouterr().err
+    assert page.read_text() == "<h1>Mine</h1>"

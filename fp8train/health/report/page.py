@@ -84,6 +84,12 @@ def _replace(out: Path, page: str) -> None:
     """A reader of `out` sees the old page or the new one, never a part."""
     if out.is_dir():
         raise ValueError(f"{out} is a directory; name the page's file, such as report.html")
+    if out.is_file() and out.stat().st_size:
+        with out.open("rb") as file:
+            if b"<title>FP8 report: " not in file.read(1024):
+                raise FileExistsError(
+                    f"{out} exists and is not an FP8 report; choose another --out"
+                )
     out.parent.mkdir(parents=True, exist_ok=True)
     temporary = out.with_name(f".{out.name}.{os.getpid()}.tmp")
     try:
