@@ -203,3 +203,11 @@ def test_a_numeric_reshard_after_forward_gathers_in_high_precision():
     assert "7 weights in high precision: reshard_after_forward is a number" in str(report)
     train(model, optimizer_for(model))
     assert_ranks_agree(model)
+
+
+@on_ranks(2)
+def test_converting_again_reports_that_parallel_layers_run_unfused():
+    model = Net()
+    assert "SwiGLU fused" in str(fp8train.convert(model, fuse=True))
+    report = str(fp8train.convert(tensor_parallel(model), fuse=True))
+    assert "SwiGLU not fused" in report and "SwiGLU fused" not in report

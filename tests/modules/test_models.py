@@ -1,6 +1,7 @@
 """Converting the models that people train: transformers, PEFT, accelerate and torch's own."""
 
 import copy
+import functools
 import pickle
 from unittest import mock
 
@@ -11,17 +12,13 @@ import transformers as hf
 from accelerate import cpu_offload
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
+from torch.func import functional_call
 from transformers.pytorch_utils import Conv1D
 
 from fp8train import Fp8Linear, convert, fp8_state_dict, revert
 from fp8train.kernels import reference
-from tests.support import (
-    RECIPES,
-    assert_close,
-    assert_same_bits,
-    assert_same_state,
-    relative_error,
-)
+from fp8train.recipes import resolve
+from tests.support import RECIPES, assert_close, assert_same_bits, assert_same_state
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2}
@@ -75,6 +72,19 @@ def train(model, steps):
     return losses
 
 
+def through_lone_layers(model, recipes):
+    """Route the named layers through `Fp8Linear`s that share nothing, without `convert`."""
+
+    def forward(lone, layer, x):
+        weight = layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
+        return functional_call(lone, {"weight": weight, "bias": layer.bias}, x)
+
+    for name, recipe in recipes.items():
+        layer, lone = model.get_submodule(name), Fp8Linear(1, 1)
+        lone._configure(resolve(recipe), "auto", name)  # the name keys stochastic rounding
+        layer.forward = functools.partial(forward, lone, layer)
+
+
 def counting_gemms():
     return mock.patch.object(reference, "matmul", wraps=reference.matmul)
 
@@ -91,7 +101,7 @@ def counting_gemms():
 )
 def test_every_converted_layer_runs_in_fp8_and_is_close(build, layers, skipped, recipe):
     model = build()
-    plain = copy.deepcopy(model)
+    plain, fp32 = copy.deepcopy(model), copy.deepcopy(model)
     report = convert(model, recipe)
     assert (len(report.converted), set(report.skipped.values())) == (layers, skipped)
 
@@ -105,13 +115,17 @@ def test_every_converted_layer_runs_in_fp8_and_is_close(build, layers, skipped, 
         got = model(**inputs_for(model))
         got.loss.backward()
     assert gemms.call_count == 3 * layers
+    through_lone_layers(plain, report.converted)
     expected = plain(**inputs_for(plain))
     expected.loss.backward()
-    # Errors add in quadrature. In the text models the embeddings bypass the layers, but all that
-    # ViT's class token learns of the image has passed through up to eight of them.
-    bound = (0.25 if recipe == "nvfp4" else 0.08) * (8**0.5 if build is vit else 1)
-    assert relative_error(got.logits, expected.logits) < bound
-    assert relative_error(gradient(model), gradient(plain)) < bound
+    # Depth may amplify the layers' errors, so no bound holds for every model. Equality does.
+    assert_same_bits(got.logits, expected.logits)
+    assert_same_bits(gradient(model), gradient(plain))
+    if build is not vit:  # whose class token sees the image through the layers alone
+        expected = fp32(**inputs_for(fp32))
+        expected.loss.backward()
+        assert_close(got.logits, expected.logits, recipe)
+        assert_close(gradient(model), gradient(fp32), recipe)
 
 
 @pytest.mark.parametrize("build", [llama, bert, vit, gpt2])
@@ -215,10 +229,11 @@ def test_lora_in_either_order(build, layers, fuse):
     convert(base, fuse=fuse)
     before = with_lora(base, **options)
 
+    through_lone_layers(plain, report.converted)
     for model in (plain, after, before):
         model(**inputs_for(model)).loss.backward()
     assert_same_bits(gradient(before), gradient(after))
-    assert 1e-3 < relative_error(gradient(after), gradient(plain)) < 0.16  # two layers deep
+    assert_same_bits(gradient(after), gradient(plain))
     assert train(before, 2) == train(after, 2)
     assert all(v > 0 for k, v in fp8_state_dict(before).items() if k.endswith("e4m3.gain"))
 
