@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 FLOOR ?= .venv-floor
 # One torch thread per process: the suite runs one process per core.
-PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # $(call install,DIRECTORY,EXTRA REQUIREMENTS)
 define install

@@ -1,7 +1,7 @@
 """Single kernels: GEMMs beside cuBLAS, and memory-bound kernels beside a copy of as many bytes."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fp8train.bench.timing import Row, Shape, baseline, compare
 from fp8train.doctor.gemm_checks import PAIRS, quantized
+from fp8train.formats import Scheme
 from fp8train.formats.elements import E4M3
 from fp8train.kernels import backends, cublas
-from fp8train.kernels.interface import Delayed, Epilogue, Producer
+from fp8train.kernels.interface import Backend, Delayed, Epilogue, Producer
 from fp8train.recipes import resolve
 from fp8train.recipes.state import new_counter, new_slot
 
@@ -68,44 +69,74 @@ def cast(device_name: str, shape: Shape, recipe_name: str) -> list[Row]:
     reads = 2 if delayed is None and not schemes[0].block_cols else 1
     backend = backends.resolve("auto", device)
     call = functools.partial(backend.cast, x, *schemes, delayed, counter, None, None)
-    return [_beside_copy(f"cast {recipe_name}", call, [x] * reads)]
+    row = _beside_copy(f"cast {recipe_name}", call, [x] * reads)
+    return [{**row, "note": row["note"] + " counting both reads" * (reads - 1)}]
 
 
-def others(device_name: str, shape: Shape) -> list[Row]:
-    return list(_others(torch.device(device_name), shape))
+def _set_up(device_name: str, shape: Shape) -> tuple[Backend, Tensor]:
+    """The backend, and three activations of the shape's input."""
+    device = torch.device(device_name)
+    tensors = torch.randn(3, *shape[:2], device=device, dtype=baseline(device)[1])
+    return backends.resolve("auto", device), tensors
 
 
-def _others(device: torch.device, shape: Shape) -> Iterator[Row]:
-    backend, bind = backends.resolve("auto", device), functools.partial
-    # The scales of 64 such matrices, so that a launch has enough to move.
-    size = (shape[0], -(-shape[1] // 32))
-    scales = [torch.randint(256, size, dtype=torch.uint8, device=device) for _ in range(64)]
+def swizzle(device_name: str, shape: Shape) -> list[Row]:
+    """The MXFP8 scales of 64 inputs, so that a launch has enough to move."""
+    backend, size = (
+        backends.resolve("auto", torch.device(device_name)),
+        (shape[0], -(-shape[1] // 32)),
+    )
+    scales = [torch.randint(256, size, dtype=torch.uint8, device=device_name) for _ in range(64)]
     flats = backend.swizzle(scales)
-    yield _beside_copy("swizzle 64", bind(backend.swizzle, scales), scales, False)
-    yield _beside_copy("unswizzle 64", bind(backend.unswizzle, flats, [size] * 64), scales, False)
+    return [
+        _beside_copy("swizzle 64", lambda: backend.swizzle(scales), scales, False),
+        _beside_copy("unswizzle 64", lambda: backend.unswizzle(flats, [size] * 64), scales, False),
+    ]
 
-    x, up, grad = torch.randn(3, *shape[:2], device=device, dtype=baseline(device)[1])
-    data, weight = x.to(E4M3), x[0]
-    yield _beside_copy("transpose", bind(backend.transpose, data, shape[1]), [data])
-    moments = backend.row_moments(x, 1e-5, False)
-    yield _beside_copy("norm moments", bind(backend.row_moments, x, 1e-5, False), [x])
-    scheme, delayed = (
-        resolve("delayed").scheme("input"),
-        Delayed(x.new_ones(1).float() * 8, None, 16.0),
-    )
-    for producer in (Producer("norm", (*moments, weight, None)), Producer("swiglu", (up,))):
-        call = bind(backend.cast, x, scheme, None, delayed, None, None, producer)
-        yield _beside_copy(f"{producer.kind} to FP8", call, [x, *producer.tensors])
-    yield _beside_copy(
-        "norm backward", bind(backend.norm_backward, grad, x, *moments, weight), [x, grad]
-    )
-    yield _beside_copy("swiglu backward", bind(backend.swiglu_backward, grad, x, up), [x, up, grad])
 
-    slots = [slot for _ in range(672) if (slot := new_slot(resolve("delayed"), "input", device))]
+def transpose(device_name: str, shape: Shape) -> list[Row]:
+    backend, (x, _, _) = _set_up(device_name, shape)
+    data = x.to(E4M3)
+    return [_beside_copy("transpose", lambda: backend.transpose(data, shape[1]), [data])]
+
+
+def _to_fp8(backend: Backend, x: Tensor, producer: Producer) -> Row:
+    delayed = Delayed(x.new_full((1,), 8, dtype=torch.float32), None, 64.0)
+    call = functools.partial(backend.cast, x, Scheme("tensor"), None, delayed, None, None, producer)
+    return _beside_copy(f"{producer.kind} to FP8", call, [x, *producer.tensors])
+
+
+def norm(device_name: str, shape: Shape) -> list[Row]:
+    backend, (x, weights, grad) = _set_up(device_name, shape)
+    mean, rstd = backend.row_moments(x, 1e-5, False)
+    backward = functools.partial(backend.norm_backward, grad, x, mean, rstd, weights[0])
+    return [
+        _beside_copy("norm moments", lambda: backend.row_moments(x, 1e-5, False), [x]),
+        _to_fp8(backend, x, Producer("norm", (mean, rstd, weights[0], None))),
+        _beside_copy("norm backward", backward, [x, grad]),
+    ]
+
+
+def swiglu(device_name: str, shape: Shape) -> list[Row]:
+    backend, (x, up, grad) = _set_up(device_name, shape)
+    return [
+        _to_fp8(backend, x, Producer("swiglu", (up,))),
+        _beside_copy(
+            "swiglu backward", lambda: backend.swiglu_backward(grad, x, up), [x, up, grad]
+        ),
+    ]
+
+
+def update(device_name: str, shape: Shape) -> list[Row]:
+    """The scale update of Llama-3-8B's 224 layers."""
+    device = torch.device(device_name)
+    slots = [
+        slot for _ in range(3 * 224) if (slot := new_slot(resolve("delayed"), "input", device))
+    ]
     pending = [slot.pending for slot in slots]
 
-    def update() -> None:
+    def step() -> None:
         torch._foreach_add_(pending, 1.0)
-        backend.update(slots)
+        backends.resolve("auto", device).update(slots)
 
-    yield {"case": "scale update, 224 layers", "seconds": compare({"ours": update}, device)}
+    return [{"case": "scale update, 224 layers", "seconds": compare({"ours": step}, device)}]

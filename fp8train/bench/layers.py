@@ -43,9 +43,19 @@ def layer(device_name: str, shape: Shape, recipe: str) -> list[Row]:
     models = {"ours": converted(plain, recipe, x, grad), baseline(device)[0]: plain}
     if recipe == "delayed" and device.type == "cuda":
         models["unguarded"] = converted(plain, DelayedScaling(guard=False), x, grad)
-        models["cublas backend"] = converted(plain, recipe, x, grad, "cublas")
     steps = {name: forward_backward(model, x, grad) for name, model in models.items()}
     return [{"case": f"layer {recipe}", "shape": shape, "seconds": compare(steps, device)}]
+
+
+def beside_cublas(device_name: str, shape: Shape) -> list[Row]:
+    """The same casts, with torch's GEMMs in place of ours."""
+    device = torch.device(device_name)
+    plain, x, grad = _operands(device, shape)
+    steps = {
+        name: forward_backward(converted(plain, "delayed", x, grad, backend), x, grad)
+        for name, backend in (("ours", "auto"), ("cublas backend", "cublas"))
+    }
+    return [{"case": "layer delayed", "shape": shape, "seconds": compare(steps, device)}]
 
 
 def beside_torchao(device_name: str, shape: Shape) -> list[Row]:

@@ -58,8 +58,11 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
         listed += each(f"cast {recipe}", "kernels:cast", inputs, recipe)
     for recipe in list(RECIPES)[1:]:
         listed += each(f"layer {recipe}", "layers:layer", shapes, recipe)
+    if device == "cuda":
+        listed += each("layer beside cublas", "layers:beside_cublas", shapes)
     if whole:
-        listed += each("swizzle, transpose, norm, swiglu, update", "kernels:others", inputs[-1:])
+        for name in ("swizzle", "transpose", "norm", "swiglu", "update"):
+            listed += each(name, f"kernels:{name}", inputs[-1:])
         if machine.version("triton"):
             listed.append(Job("host", "fp8train.bench.host:costs"))
         listed.append(Job("memory", "fp8train.bench.memory:costs"))

@@ -75,13 +75,20 @@ def sweep(device: str, seconds: float) -> Iterator[str]:
     target, path = runtime.target_of(torch.empty(0, device=device)), tiles.user_path()
     table = tiles.read(path) if path.exists() else {}
     deadline = time.monotonic() + seconds
+    errors: list[str] = []
+    unchanged = []
 
     def run(
         function: str, family: str, options: Sequence[Tile], *rest: object
     ) -> Iterator[tuple[Tile, float]]:
         jobs = [Job(family, f"{__name__}:{function}", (device, family, t, *rest)) for t in options]
-        outcomes = run_jobs(jobs, seconds=deadline - time.monotonic(), seconds_per_job=90)
-        return ((job.arguments[2], value) for job, value, error in outcomes if error is None)
+        for job, value, error in run_jobs(
+            jobs, seconds=deadline - time.monotonic(), seconds_per_job=90
+        ):
+            if error is None:
+                yield job.arguments[2], value
+            else:
+                errors.append(f"{job.arguments[2]}: {error}")
 
     present = [family for family in _PAIRS if family in tiles.families(target.arch)]
     for size, family in itertools.product(tiles.SIZES, present):
@@ -89,10 +96,14 @@ def sweep(device: str, seconds: float) -> Iterator[str]:
         timed = dict(run("time_tile", family, options, SHAPES[size]))
         ranked = sorted(timed, key=timed.__getitem__)
         best = next((tile for one in ranked for tile, _ in run("check_tile", family, [one])), None)
+        yield from (f"  passed over {error}" for error in errors)
+        errors.clear()
         if best is None:
-            yield f"{family} {size}: unchanged; no tile was both timed and checked in time"
+            unchanged.append(f"{family} {size}")
             continue
         table.setdefault(f"sm_{target.arch}", {}).setdefault(family, {})[size] = best
         tiles.write(path, table)
         before = f", {timed[options[0]] / timed[best]:.2f}× the last" if options[0] in timed else ""
         yield f"{family} {size}: {best}, the best of {len(timed)}{before}"
+    if unchanged:
+        raise RuntimeError(f"no tile was both timed and found right for: {', '.join(unchanged)}")

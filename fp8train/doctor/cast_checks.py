@@ -25,7 +25,7 @@ def repeats(device: torch.device) -> int:
 
 
 def shapes(device: torch.device) -> list[tuple[int, int]]:
-    large = [(4100, 2064), (517, 1001)] if device.type == "cuda" else []
+    large = [(4100, 2064), (1000, 1024)] if device.type == "cuda" else []
     return [(129, 72), (64, 144), *large]
 
 
@@ -81,7 +81,7 @@ def _matrices(device: torch.device) -> Iterator[Tensor]:
         x[3] = 0
         if index == 0:
             x[5, 7], x[-1, -1], x[20, 40] = math.inf, math.nan, -math.inf
-        yield x.to(device, torch.float32 if index == 0 else torch.bfloat16)
+        yield x.to(device, torch.bfloat16 if index % 2 else torch.float32)
 
 
 def casts(device: torch.device, recipe: str, role: str) -> None:
@@ -90,6 +90,10 @@ def casts(device: torch.device, recipe: str, role: str) -> None:
     for index, x in enumerate(_matrices(device)):
         for drift in drifts[index % 2 :: 2] or drifts:
             compare_cast(x, recipe, role, drift)
+    if device.type == "cuda":
+        # Each of these is other machine code, with its own chance of being miscompiled.
+        compare_cast(x, recipe, role, directions=(True, False))
+        compare_cast(x, recipe, role, directions=(False, True))
 
 
 def rounding(device: torch.device) -> None:
@@ -113,7 +117,7 @@ def layouts(device: torch.device) -> None:
     """Transposed, sliced, broadcast and misaligned inputs, and offsets past 2^31."""
     x = torch.randn(70, 161).to(device, FLOAT_DTYPES[2])
     far = x.new_empty(2 * 2**30 + 48).as_strided((3, 48), (2**30, 1)).copy_(x[:3, :48])
-    for view in (x.t(), x[::2, 1:], x[:1].expand(33, -1), far):
+    for view in (x.t(), x[:64, :128].float().t(), x[::2, 1:], x[:1].expand(33, -1), far):
         compare_cast(view, "delayed", "input")
 
 

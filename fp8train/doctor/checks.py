@@ -18,7 +18,8 @@ def _all_checks() -> dict[str, Check]:
     for pair in gemm_checks.PAIRS:
         checks[f"GEMM {pair}"] = bind(gemm_checks.gemm, pair=pair)
     for name in RECIPES:
-        for role in ("weight", "grad"):
+        # Only NVFP4 quantizes an input differently from both of the others.
+        for role in ("weight", "grad", *["input"] * (name == "nvfp4")):
             checks[f"cast {name} {role}"] = bind(cast_checks.casts, recipe=name, role=role)
     checks |= {
         "cast layouts": cast_checks.layouts,

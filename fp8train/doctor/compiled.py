@@ -57,14 +57,15 @@ def _casts(arch: int) -> Iterator[tuple[str, Launch]]:
     for recipe in ("delayed", "current", "rowwise", "blockwise", "mxfp8"):
         features = {"": _WIDE + ["inf check"] * (recipe in ("delayed", "current"))}
         yield f"cast {recipe} grad", (functools.partial(_cast, recipe, "grad", x), features)
-    yield "cast blockwise weight", (lambda: _cast("blockwise", "weight", x), wide)
-    yield (
-        "cast delayed fp32",
-        (lambda: _cast("delayed", "weight", _matrix(dtype=torch.float32)), wide),
-    )
+    # Master weights are often fp32, and the compiler lays those tiles out differently.
+    master = _matrix(dtype=torch.float32)
+    for recipe in ("delayed", "rowwise", "blockwise", "mxfp8", "nvfp4"):
+        launch = functools.partial(_cast, recipe, "weight", master)
+        yield f"cast {recipe} fp32 weight", (launch, wide)
+    yield "cast transposed fp32 weight", (lambda: _cast("delayed", "weight", master.t()), wide)
     yield "cast unguarded", (lambda: _cast({"guard": False}, "input", x), wide)
     yield "cast 1×1", (lambda: _cast("delayed", "grad", _matrix(1, 1)), {})
-    for role in ("input", "weight", "grad"):
+    for role in ("input", "grad"):
         native = ["FP4 conversion"] * (arch >= 100 and role != "grad")
         yield (
             f"cast nvfp4 {role}",

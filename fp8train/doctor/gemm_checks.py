@@ -33,8 +33,10 @@ def quantized(x: Tensor, scheme: Scheme, backend: str = "reference") -> Quantize
 
 
 def _shapes(device: torch.device) -> list[tuple[int, int, int]]:
-    """`(M, K, N)`: several large tiles per program, then small ones whose output TMA refuses."""
-    return [(4100, 1040, 4112) if device.type == "cuda" else (260, 144, 272), (17, 300, 50)]
+    """`(M, K, N)`: large tiles to bf16, then to fp32 small ones that TMA refuses, and large."""
+    if device.type == "cuda":
+        return [(4100, 1040, 4112), (17, 300, 50), (2048, 512, 4096)]
+    return [(260, 144, 272), (17, 300, 50)]
 
 
 def _varied(rows: int, cols: int, device: torch.device) -> Tensor:

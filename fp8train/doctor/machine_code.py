@@ -55,7 +55,23 @@ class MachineCode:
         products = re.findall(r"\b[QH]GMMA[^;]*", self.text)
         if len(products) > 1 and all("gsb0" in product for product in products):
             found.append("its wgmma instructions are serialized")
+        if _unpacks_unwritten_register(self.text):
+            found.append("ptxas miscompiled it: a register is read before it is written")
         return found
+
+
+def _unpacks_unwritten_register(listing: str) -> bool:
+    """The sign of a ptxas 12 fault: two FP8 codes are taken from a register that is not set."""
+    written: set[int] = set()
+    for opcode, operands in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*) ([^;\n]*);", listing):
+        unpacked = re.match(r"R\d+, R(\d+)\S*, 0xffff,", operands)
+        if opcode == "LOP3.LUT" and unpacked and int(unpacked[1]) not in written:
+            return True
+        if result := re.match(r"(?:P\w, )?R(\d+)", operands):
+            width = 2 if re.search(r"\.64|WIDE|88\.2", opcode) else 1
+            width = 4 if re.search(r"\.128|88\.4", opcode) else width
+            written.update(range(int(result[1]), int(result[1]) + width))
+    return False
 
 
 def disassemble(kernel: Any) -> MachineCode:

@@ -27,6 +27,10 @@ class _Memo:
     served: set[int]
 
 
+def _capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 class Caster:
     """The schemes and the scale state of one role: "input", "weight" or "grad".
 
@@ -102,7 +106,8 @@ class Caster:
         the module that calls them all. Without `member` it lives until `forget`. A compiler needs
         none of this: it merges equal casts itself.
         """
-        if dispatch.is_traced(x) or source.is_inference():
+        # A CUDA graph must hold the weight's cast, or its replays would read an old one.
+        if dispatch.is_traced(x) or source.is_inference() or (member is None and _capturing(x)):
             return self.cast(x, rowwise, columnwise, training)
         memo, stamp = self._memo, (source._version, x.data_ptr(), training)
         if (

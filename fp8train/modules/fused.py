@@ -41,6 +41,11 @@ def why_unfused(consumer: nn.Module) -> str | None:
     return None
 
 
+def _fuses_now(consumer: nn.Module) -> bool:
+    """Eval mode composes the parts, and so gives the bits that a saved file will."""
+    return consumer.training and why_unfused(consumer) is None
+
+
 class NormLinearForward(nn.Module):
     """The forward of a module whose two children are a norm and a linear layer."""
 
@@ -48,7 +53,9 @@ class NormLinearForward(nn.Module):
         children: list[Any] = list(self._modules.values())
         if len(children) == 2 and is_norm(children[0]):
             norm, linear = children
-            if why_unfused(linear) is None and not is_hooked(norm) and not is_dtensor(input):
+            # The norm itself reports an input that does not fit it.
+            fits = input.shape[-1:] == norm.normalized_shape and not is_dtensor(input)
+            if fits and _fuses_now(linear) and not is_hooked(norm):
                 return norm_into(linear, norm, input)
         for child in children:
             input = child(input)
@@ -68,7 +75,7 @@ class SwiGLUForward(nn.Module):
         gate_proj, up_proj, down_proj = (getattr(self, name) for name in self._swiglu_names)
         gate, up = gate_proj(x), up_proj(x)
         plain = type(gate) is Tensor and type(up) is Tensor and gate.shape == up.shape
-        if plain and why_unfused(down_proj) is None:
+        if plain and _fuses_now(down_proj):
             return swiglu_into(down_proj, gate, up)
         return down_proj(nn.functional.silu(gate) * up)
 

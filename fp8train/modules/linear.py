@@ -176,8 +176,9 @@ class Fp8Linear(nn.Linear):
                 f"{self._label()} takes inputs whose last dimension is {weight.shape[1]}, "
                 f"got shape {list(input.shape)}"
             )
-        device = input.device
-        autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
+        device, dtype = input.device, input.dtype
+        kind = device.type
+        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
         for name, tensor in (("input", input), ("weight", weight), ("bias", bias)):
             if tensor is None:
                 continue
@@ -190,12 +191,12 @@ class Fp8Linear(nn.Linear):
                 raise ValueError(
                     f"{self._label()} has its input on {device} but its {name} on {tensor.device}"
                 )
-            if tensor.dtype != input.dtype and not autocast:
+            if tensor.dtype != dtype and not autocast:
                 raise TypeError(
                     f"{self._label()} got a {input.dtype} input, but its {name} is {tensor.dtype}; "
                     "cast one of them or use autocast"
                 )
-        return torch.get_autocast_dtype(device.type) if autocast else input.dtype
+        return torch.get_autocast_dtype(kind) if autocast else dtype
 
     def _label(self) -> str:
         return f"Fp8Linear {self._name!r}" if self._name else "Fp8Linear"

@@ -28,8 +28,10 @@ def test_bench_times_a_shape_beside_its_peers(tmp_path, capsys):
 def test_the_other_kernels_and_the_block_run():
     from fp8train.bench import kernels, layers
 
-    rows = kernels.others(DEVICE, (16, 64, 16)) + layers.block(DEVICE, 1, 8, 512)
-    assert len(rows) == 10 and all(row["seconds"]["ours"] > 0 for row in rows)
+    others = (kernels.swizzle, kernels.transpose, kernels.norm, kernels.swiglu, kernels.update)
+    rows = [row for run in (*others, layers.beside_cublas) for row in run(DEVICE, (16, 64, 16))]
+    rows += layers.block(DEVICE, 1, 8, 512)
+    assert len(rows) == 11 and all(row["seconds"]["ours"] > 0 for row in rows)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,13 @@ def test_tuning_keeps_the_fastest_tile_that_is_right(tmp_path, monkeypatch):
     with runtime.pretend(runtime.TARGETS["sm_90"]):
         lines = list(tuning.sweep("cpu", 100))
     table = tiles.read(tiles.user_path())["sm_90"]
-    assert len(lines) == 8 and set(table) == {"fast", "promoted", "blockwise", "bf16"}
+    assert any("passed over Tile(m=64" in line and line.endswith("wrong") for line in lines)
+    assert sum("the best of" in line for line in lines) == 8 and set(table) == {
+        "fast",
+        "promoted",
+        "blockwise",
+        "bf16",
+    }
     assert {tile[:2] for sizes in table.values() for tile in sizes.values()} == {(128, 128)}
     assert tiles.families(90)["fast"] == table["fast"]
     tiles.families.cache_clear()

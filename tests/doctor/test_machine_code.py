@@ -40,12 +40,19 @@ def test_each_kind_of_fault_is_reported():
         MachineCode("k", 100, 0, 232_448, 0, text),
         ["FP8 MMA", "TMA loads", "16-byte loads"],
     )
-    assert good.faults(TARGETS["sm_90"], needs) == []
+    pack, unpack = "/*10*/ PRMT R58, R20, 0x7610, R58 ;", "/*20*/ LOP3.LUT R0, R58, 0xffff, RZ ;"
+    assert (
+        dataclasses.replace(good, text=text + pack + unpack).faults(TARGETS["sm_90"], needs) == []
+    )
     for changes, fault in [
         ({"text": text.replace("QGMMA", "HMMA")}, "no FP8 MMA"),
         ({"text": text.replace("UTMALDG", "")}, "no TMA loads"),
         ({"text": text.replace(".128", ".U16")}, "no 16-byte loads"),
         ({"text": text.replace("R1;", "R1, gsb0;")}, "its wgmma instructions are serialized"),
+        (
+            {"text": text + unpack + pack},
+            "ptxas miscompiled it: a register is read before it is written",
+        ),
         ({"spill_bytes": 8}, "spills 8 bytes"),
         ({"shared_bytes": 232_449}, "needs more shared memory than the 232448 bytes there are"),
         ({"tensor_memory": 1024}, "needs 1024 columns of tensor memory"),

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fp8train import Fp8NormLinear, Fp8SwiGLU, convert, revert, update_scales
+from fp8train import Fp8NormLinear, Fp8SwiGLU, checkpoint, convert, revert, update_scales
 from fp8train.demo.model import MLP, ByteModel
 from fp8train.modules import estimate
 from fp8train.modules.linear import Fp8Linear
@@ -88,6 +88,22 @@ def test_other_recipes_compose_the_unfused_parts(kind, recipe):
         assert_same_bits(got, expected)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_eval_mode_gives_the_bits_of_the_frozen_file(kind, tmp_path):
+    module, x = build(kind, dtype=torch.bfloat16).eval(), torch.randn(20, 72).bfloat16()
+    checkpoint.save(module, tmp_path / "model.safetensors")
+    frozen = build(kind, dtype=torch.bfloat16).eval()
+    checkpoint.load(frozen, tmp_path / "model.safetensors", frozen=True)
+    assert_same_bits(frozen(x), module(x))
+
+
+def test_a_norm_of_the_wrong_width_raises_as_it_would_unfused():
+    model = nn.Sequential(nn.RMSNorm(16), nn.Linear(32, 32))
+    convert(model, fuse=True)
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        model(torch.randn(4, 32))
+
+
 def test_a_hook_still_sees_the_real_intermediate():
     module, x, seen = build("swiglu"), torch.randn(4, 72), []
     module.down_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -149,7 +165,7 @@ def test_the_forward_decides_and_not_the_names(kind, fused):
     unfused = copy.deepcopy(model)
     assert ("SwiGLU fused" in str(convert(model, fuse=True))) == fused
     convert(unfused)
-    assert relative_error(model(x), unfused(x)) < 0.01
+    assert (model.train()(x) - unfused.train()(x)).norm() <= 0.01 * unfused(x).norm()
 
 
 def test_the_estimate_marks_losing_layers_and_says_that_it_is_one():

@@ -53,6 +53,9 @@ def _write(
 ) -> None:
     if out is not None:
         codes = to_fp8(tile, gain, out.dtype.element_ty, VIA_FP16)
+        # ptxas 12 reads a register before writing it if one conversion feeds both stores, which
+        # corrupts the transpose. Passing the codes through whole words avoids that.
+        codes = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [codes], codes.dtype, True, 4)
         store_tile(out, codes, r, c, rows, tl.cdiv(cols, 16) * 16)
     else:
         codes = to_fp8(tile, gain, out_t.dtype.element_ty, VIA_FP16)
@@ -83,12 +86,13 @@ def cast_tensor_first(
     if gain is not None:
         frozen = frozen_gain(gain, 0)
     # Both running results have shapes that keep the loop's reductions within each thread.
-    amax = tl.zeros([ROWS, COLS // 8], tl.float32)
+    RUN: tl.constexpr = 8 if gain is None else 16  # adjacent columns that a thread holds
+    amax = tl.zeros([ROWS, COLS // RUN], tl.float32)
     total = tl.zeros([32, COLS], tl.float32)
     for start in range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS):
         r = start + tl.arange(0, ROWS)
         tile = _read(source, producer, r, c, KIND)
-        amax = tl.maximum(amax, tl.max(finite_magnitude(tile).reshape(ROWS, COLS // 8, 8), 2))
+        amax = tl.maximum(amax, tl.max(finite_magnitude(tile).reshape(ROWS, COLS // RUN, RUN), 2))
         if sums is not None:
             total += tl.sum(tile.reshape(ROWS // 32, 32, COLS), 0)
         if gain is not None:
@@ -161,7 +165,9 @@ def cast(x: Tensor, out: Cast, delayed: Delayed | None, producer: Producer | Non
         producer and producer.kind,
         target.arch == 89,
     )
-    launch(cast_tensor_first, (strips, groups), x, shared, WARPS)
+    # Told no budget, ptxas spills from an fp32 tile to make room for a third program.
+    registers = 128 if x.dtype == float32 else None
+    launch(cast_tensor_first, (strips, groups), x, shared, WARPS, 0, registers)
     if two_passes:
         largest = either.scheme.largest
         own = (column_sum, groups, largest / window if window else 0.0, largest)

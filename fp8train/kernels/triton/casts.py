@@ -23,12 +23,17 @@ def cast(
     out = allocate_cast(x, rowwise, columnwise, column_sum)
     scheme = rowwise or columnwise
     assert scheme is not None
-    if scheme.kind == "tensor":
-        cast_tensor.cast(x, out, delayed, producer)
-    elif scheme.kind == "nvfp4":
+    if scheme.kind == "nvfp4":
         cast_nvfp4.cast(x, out, delayed, counter)
+        return out
+    copies = out
+    if x.stride(0) == 1 and not x.is_contiguous() and producer is None:
+        # Loads are wide only along rows, and these schemes treat both directions alike.
+        x, copies = x.t(), Cast(out.columnwise, out.rowwise, None)
+    if scheme.kind == "tensor":
+        cast_tensor.cast(x, copies, delayed, producer)
     elif scheme.kind == "row":
-        cast_row.cast(x, out)
+        cast_row.cast(x, copies)
     else:
-        cast_block.cast(x, out)
+        cast_block.cast(x, copies)
     return out

@@ -126,7 +126,9 @@ class _AsmResult:
 
 
 def _inline_asm(original: Any, builder: Any, asm: str, constraints: str, *args: Any) -> Any:
-    """`cvt.rn.satfinite.e2m1x2.f32`: the nearest code, the even one on a tie."""
+    """A plain move, or `cvt.rn.satfinite.e2m1x2.f32`: the nearest code, the even one on a tie."""
+    if asm == "mov.b32 $0, $1;":
+        return _AsmResult(args[0][0])
     if "cvt.rn.satfinite.e2m1x2.f32" not in asm:
         return original(builder, asm, constraints, *args)
     operands, (result_type,) = args[:2]

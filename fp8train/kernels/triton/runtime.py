@@ -78,6 +78,7 @@ def launch(
     args: tuple[Any, ...],
     warps: int = 4,
     stages: int = 0,
+    registers: int | None = None,
 ) -> None:
     """Launch on the device of `on`: Triton itself always uses the current one.
 
@@ -86,7 +87,7 @@ def launch(
     """
     if on.is_cuda and on.get_device() != torch.cuda.current_device():
         with torch.cuda.device(on.device):
-            launch(kernel, grid, on, args, warps, stages)
+            launch(kernel, grid, on, args, warps, stages, registers)
         return
     kernel.run(
         *args,
@@ -94,6 +95,7 @@ def launch(
         warmup=False,
         num_warps=warps,
         num_stages=stages or 1,
+        maxnreg=registers,
         enable_fp_fusion=stages > 0,
     )
 
