@@ -6,4 +6,4 @@ recipe:
   hadamard: true
   global_scaling: delayed  # or current
 # The published recipe leaves about 15% of the layers, mostly the last, in high precision.
-# exclude: ["model.blocks.1.mlp.down_proj"]
+# exclude: ["model.blocks.1.attention.o_proj", "model.blocks.1.mlp.down_proj"]

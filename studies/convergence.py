@@ -41,7 +41,10 @@ RECIPES = {
     "blockwise": "blockwise",
     "mxfp8": "mxfp8",
     "nvfp4": {"name": "nvfp4", **HISTORY},
+    "nvfp4-85": {"name": "nvfp4", **HISTORY},
 }
+# As in the published recipe, 15% of the weights, in the last block, stay in high precision.
+EXCLUDED = {"nvfp4-85": ["blocks.1.attention.o_proj", "blocks.1.mlp.down_proj"]}
 # (variant, spike level, learning rate), the most important first.
 RUNS = [
     ("baseline", 0, LR),
@@ -60,6 +63,7 @@ RUNS = [
     ("perturbed", 0, HIGH_LR),
     ("perturbed", 0, LR),
     ("classic", 0, LR),
+    ("nvfp4-85", 0, LR),
 ]
 
 
@@ -112,7 +116,9 @@ def train(variant: str, spikes: int, lr: float, seed: int, steps: int = STEPS) -
     if variant == "perturbed":
         model.bfloat16().float()
     if RECIPES[variant] is not None:
-        fp8train.convert(model, RECIPES[variant], backend="reference")
+        fp8train.convert(
+            model, RECIPES[variant], exclude=EXCLUDED.get(variant), backend="reference"
+        )
     optimizer, schedule = adamw_with_schedule(model, lr, steps)
     amaxes: dict[str, list[float]] = {}
     for step, windows in enumerate(TrainingBatches(text, CONTEXT, BATCH_SIZE, steps, seed)):

@@ -66,7 +66,7 @@ def headroom() -> str:
 
 
 def tables() -> list[str]:
-    recipes = ("delayed", "current", "rowwise", "blockwise", "mxfp8", "nvfp4")
+    recipes = ("delayed", "current", "rowwise", "blockwise", "mxfp8", "nvfp4", "nvfp4-85")
     calm = {name: (name, 0, LR) for name in ("baseline", "perturbed", *recipes)}
     spiked = {
         f"{kind}, {label}": (variant, level, LR)

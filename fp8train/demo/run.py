@@ -168,7 +168,7 @@ def _reload(module: LanguageModel, trainer: pl.Trainer, file: Path) -> tuple[flo
     if config.recipe is not None:
         file = Path(fp8_files.beside(file))
         # Converted first, so that the frozen layers take over the run's backend.
-        convert(module, **(_conversion(config) | {"fuse": False}))
+        convert(module, **_conversion(dataclasses.replace(config, fuse=False)))
         recipes = (layer.recipe for layer in fp8_layers(module).values())
         quantized = any("forward" not in recipe.high_precision for recipe in recipes)
         checkpoint.load(module, file, frozen=quantized)
