@@ -64,6 +64,7 @@ def _casts(arch: int) -> Iterator[tuple[str, Launch]]:
         yield f"cast {recipe} fp32 weight", (launch, wide)
     yield "cast transposed fp32 weight", (lambda: _cast("delayed", "weight", master.t()), wide)
     yield "cast unguarded", (lambda: _cast({"guard": False}, "input", x), wide)
+    yield "cast mxfp8 ragged", (lambda: _cast("mxfp8", "input", _matrix(SIZE, 1001)), {})
     yield "cast 1×1", (lambda: _cast("delayed", "grad", _matrix(1, 1)), {})
     for role in ("input", "grad"):
         native = ["FP4 conversion"] * (arch >= 100 and role != "grad")

@@ -155,5 +155,7 @@ def cast(x: Tensor, out: Cast) -> None:
         *(t for q in (rowwise, columnwise) for t in (q and q.data, q and q.scales)),
         *(sums, tile_cols, scaling, scheme.power_of_two, target_of(x).arch == 89),
     )
-    launch(cast_block, (down * strips,), x, arguments, tile_cols // 16)
+    # Ragged rows are loaded element by element, whose addresses would spill from fewer threads.
+    warps = 4 if tile_cols == 64 and cols % 16 == 0 else 8
+    launch(cast_block, (down * strips,), x, arguments, warps)
     guard.sum_parts(sums, column_sum)
