@@ -35,10 +35,11 @@ def _table(element: str, device: torch.device) -> Tensor:
         return torch.stack([low, high], dim=2).view(torch.int64).flatten().to(device)
 
 
-def decode(data: Tensor, element: str) -> Tensor:
+def decode(data: Tensor, element: str, into: Tensor | None = None) -> Tensor:
     """Decode a matrix of "e4m3", "e5m2", "e8m0" or packed "e2m1" bytes to contiguous fp32.
 
     Looking up two values at a time is several times faster than torch's conversion on a CPU.
+    `into` is an int64 buffer that the result may live in, if it is long enough.
     """
     (rows, cols), codes = data.shape, data.view(torch.uint8).flatten()
     if element == "e2m1":
@@ -47,5 +48,6 @@ def decode(data: Tensor, element: str) -> Tensor:
         if len(codes) % 2 or codes.storage_offset() % 2 or codes.stride() != (1,):
             codes = torch.cat([codes, codes.new_zeros(len(codes) % 2)])
         codes = codes.view(torch.uint16)
-    pairs = _table(element, data.device).index_select(0, codes.int())
+    out = into[: len(codes)] if into is not None and len(codes) <= len(into) else None
+    pairs = torch.index_select(_table(element, data.device), 0, codes.int(), out=out)
     return pairs.view(torch.float32)[: rows * cols].view(rows, cols)

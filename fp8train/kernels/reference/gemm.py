@@ -1,5 +1,7 @@
 """Emulated quantized products: decode exactly, then multiply in fp32."""
 
+import threading
+
 import torch
 from torch import Tensor
 
@@ -10,9 +12,20 @@ from fp8train.kernels.interface import Epilogue
 from fp8train.kernels.reference.rounding import finite_amax, to_fp8
 
 
+class _Scratch(threading.local):
+    """Room for two decoded operands on a CPU, where fresh pages cost as much as decoding does."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self.rooms = [torch.empty(1 << 20, dtype=torch.int64, device="cpu") for _ in range(2)]
+
+
+_scratch = _Scratch()
+
+
 def matmul(a: QuantizedTensor, b: QuantizedTensor, fast_accum: bool, epilogue: Epilogue) -> Tensor:
     """Accumulates in fp32 whatever `fast_accum` says."""
-    (left, left_scale), (right, right_scale) = _factors(a), _factors(b)
+    (left, left_scale), (right, right_scale) = _factors(a, 0), _factors(b, 1)
     with torch.autocast(left.device.type, enabled=False):
         out = left @ right.t()
     if left_scale is not None and right_scale is not None:
@@ -32,8 +45,9 @@ def finish(out: Tensor, epilogue: Epilogue) -> Tensor:
     return out.to(out_dtype)
 
 
-def _factors(q: QuantizedTensor) -> tuple[Tensor, Tensor | None]:
+def _factors(q: QuantizedTensor, side: int) -> tuple[Tensor, Tensor | None]:
     """The values that enter the sum, and the scale that is applied after it."""
     if q.scheme.block_cols:
         return block_scaled_values(q, q.compact_scales()), q.global_scale
-    return decode(q.data[:, : q.shape[1]], q.scheme.element), q.scales
+    room = _scratch.rooms[side] if q.data.is_cpu else None
+    return decode(q.data[:, : q.shape[1]], q.scheme.element, room), q.scales

@@ -13,7 +13,8 @@ from fp8train.kernels.reference.rounding import gain_for
 def update(slots: Sequence[Slot]) -> None:
     kinds = defaultdict(list)
     for slot in slots:
-        kinds[slot.history.shape[1], slot.target, id(slot.rule)].append(slot)
+        rule = id(slot.rule) if callable(slot.rule) else slot.rule
+        kinds[slot.history.shape[1], slot.target, rule].append(slot)
     for alike in kinds.values():
         _update_alike(alike)
 
