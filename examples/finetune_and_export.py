@@ -1,6 +1,6 @@
 """Fine-tune SmolLM2-135M in FP8, export it for servers, and check what transformers loads.
 
-    pip install 'fp8train[export]' compressed-tensors
+    pip install '.[export]' compressed-tensors
     python examples/finetune_and_export.py
 
 The text is the reference manual that ships with Python.

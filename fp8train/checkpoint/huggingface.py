@@ -111,7 +111,7 @@ def _transformers() -> Any:
     try:
         import transformers
     except ImportError:
-        raise ImportError("export needs transformers: pip install 'fp8train[export]'") from None
+        raise ImportError("export needs transformers: pip install 'transformers>=5'") from None
     return transformers
 
 

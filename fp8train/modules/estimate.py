@@ -27,7 +27,7 @@ _GPUS = (
 # The share of those peaks that published H100 measurements reach.
 _BF16_SHARE, _FP8_SHARE, _BLOCKWISE_SHARE, _COPY_SHARE = 0.80, 0.61, 0.46, 0.90
 # Python and launches for one forward plus backward: no call is quicker, however small.
-_HOST_SECONDS_BF16, _HOST_SECONDS_FP8 = 80e-6, 400e-6
+_HOST_SECONDS_BF16, _HOST_SECONDS_FP8 = 80e-6, 500e-6
 
 
 def gpu_for(device: torch.device) -> Gpu:
