@@ -47,6 +47,10 @@ norm_backward = _delegate("norm_backward")
 swiglu_backward = _delegate("swiglu_backward")
 
 
+def takes_row_scales(device: torch.device) -> bool:
+    return device.type != "cpu" or torch.__version__ >= "2.13"
+
+
 def why_unsupported(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
     kind, device = a.scheme.kind, a.data.device
     if a.data.dtype == b.data.dtype == E5M2:
@@ -81,7 +85,7 @@ def scaled_product(
         and kinds != {"nvfp4"}
         and (bias is None or (bias.dtype == out_dtype != torch.float32 and kinds != {"block"}))
         and ("row" not in kinds or (len(kinds) == 1 and out_dtype == torch.bfloat16))
-        and ("row" not in kinds or b.data.dtype != E5M2)
+        and ("row" not in kinds or (b.data.dtype != E5M2 and takes_row_scales(a.data.device)))
     )
     scale_after = not fused and "row" in kinds
     (left, left_scales), (right, right_scales) = (operand(q, scale_after) for q in (a, b))

@@ -13,6 +13,7 @@ from fp8train import quantize
 from fp8train.formats.elements import E4M3, E5M2
 from fp8train.kernels import matmul, scaled_mm
 from fp8train.kernels.bounds import accumulation_constant, error_bound
+from fp8train.kernels.cublas import takes_row_scales
 from tests.support import BACKENDS, DEVICE, RECIPES, assert_close, assert_same_bits
 
 pytest.importorskip("triton")
@@ -59,6 +60,8 @@ def test_scaled_mm_is_within_the_bound(backend, size, pair, rows, bias_dtype, ou
 
 @pytest.mark.parametrize(("pair", "rows"), list(itertools.product(PAIRS, [False, True])))
 def test_the_reference_agrees_with_torch(pair, rows):
+    if rows and not takes_row_scales(torch.device("cpu")):
+        pytest.skip("this torch has no row scales on a CPU")
     arguments = operands(32, 64, 48, pair, (rows, rows))
     expected = torch._scaled_mm(*arguments, out_dtype=torch.float32)
     got = scaled_mm(*arguments, out_dtype=torch.float32, backend="reference")

@@ -67,7 +67,10 @@ def _walk(
     else:
         inputs = (a, a.stride(0), a_scales, b, b.stride(0), b_scales)  # type: ignore[assignment]
     output = _descriptor(out, [m, n // 2]) if tma_store else out
-    launch(kernel, grid, out, (*inputs, output, extras, *sizes, *constants), warps, stages)
+    # Told no budget, ptxas spills in an FP8 epilogue to make room for a second program.
+    registers = 255 if out.element_size() == 1 else None
+    arguments = (*inputs, output, extras, *sizes, *constants)
+    launch(kernel, grid, out, arguments, warps, stages, registers)
 
 
 def _microscaled(
