@@ -1,7 +1,9 @@
 """The casts whose scales are local: blockwise (1×128 or 128×128, fp32) and MXFP8 (1×32, E8M0).
 
 One read of a tile gives both copies. Blockwise scales are stored column-major; MXFP8 scales go
-straight to their swizzled places. Tiles are 128×128, and 128×64 for MXFP8.
+straight to their swizzled places. Tiles are 128×128, and 128×64 for MXFP8. A thread holds an 8×8
+patch, so it has whole words of both copies: the rows go out directly, and the columns through
+shared memory.
 """
 
 import torch
@@ -14,41 +16,69 @@ from fp8train.kernels.interface import Cast
 from fp8train.kernels.triton import guard
 from fp8train.kernels.triton.memory import (
     block_scale_offsets,
-    load_stacked,
-    store_column_sums,
+    load_patches,
+    store_patches,
     store_swizzled,
     store_tile,
+    widest_load,
 )
 from fp8train.kernels.triton.numerics import (
     INFINITY_BITS,
     gain_for,
-    magnitude_bits,
+    larger_or_nan,
+    max_or_nan,
     nan_like,
-    round_to_fp8,
     scale_for,
 )
-from fp8train.kernels.triton.runtime import launch, target_of
+from fp8train.kernels.triton.packing import even_and_odd, pack_bytes, pack_e4m3
+from fp8train.kernels.triton.runtime import launch
 
-ROWS = tl.constexpr(128)
+ROWS, PATCH = tl.constexpr(128), tl.constexpr(8)
+
+
+@triton.jit
+def _reduce_rows(tile: tl.tensor, SUM: tl.constexpr) -> tl.tensor:
+    """The sum or the maximum of each row of `[n, 128]`, twice: one for each of the `2n` threads.
+
+    Splitting what lies in different threads makes Triton exchange the patches' results once,
+    through shared memory. Its own reduction takes more shuffles and barriers, and leaves each
+    thread with eight rows to finish.
+    """
+    runs = tile.reshape(tile.shape[0], 128 // PATCH, PATCH)
+    parts = tl.sum(runs, 2) if SUM else max_or_nan(runs, 2)
+    for _ in tl.static_range(3):
+        even, odd = even_and_odd(parts)
+        parts = even + odd if SUM else larger_or_nan(even, odd)
+    whole = tl.sum(parts, 1) if SUM else max_or_nan(parts, 1)
+    return whole[:, None].broadcast_to(parts.shape)
+
+
+@triton.jit
+def _store_once(out: tl.tensor, twice: tl.tensor, count: tl.tensor) -> None:
+    """Store the first `count` results of `_reduce_rows` from the threads that hold them."""
+    thread = tl.arange(0, twice.numel)
+    index = thread // 2
+    tl.store(out + index, twice.reshape(twice.numel), (thread % 2 == 0) & (index < count))
 
 
 @triton.jit
 def _scale_mxfp8(
-    tile: tl.tensor,
-    scales: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
+    tile: tl.tensor, scales: tl.tensor, top: tl.tensor, left: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
+    """Blocks outside the matrix hold zeros, so their exponent is the 0 that padding needs."""
     HEIGHT: tl.constexpr = tile.shape[0]
     COUNT: tl.constexpr = tile.shape[1] // 32
     blocks = tile.reshape(HEIGHT, COUNT, 32)
-    amax = tl.max(magnitude_bits(blocks), 2).to(tl.float32, bitcast=True)
+    amax = max_or_nan(tl.abs(blocks), 2)
     # The exponent of amax / 448, rounded up so that nothing clips.
-    exponent = (tl.minimum(magnitude_bits(amax * (1 / 448)), INFINITY_BITS) + 0x7FFFFF) >> 23
-    r, c = top + tl.arange(0, HEIGHT), left // 32 + tl.arange(0, COUNT)
-    store_swizzled(scales, exponent, r, c, rows, tl.cdiv(cols, 32))
+    bits = (amax * (1 / 448)).to(tl.uint32, bitcast=True)
+    exponent = ((tl.minimum(bits, INFINITY_BITS) + 0x7FFFFF) >> 23).to(tl.int32)
+    if COUNT == 4:
+        packed = pack_bytes(exponent, 0)
+    else:
+        low, high = even_and_odd(exponent)
+        packed = (low + high * 256).to(tl.int16)
+    store_swizzled(scales, packed, top, left // 32, tl.cdiv(cols, 32))
     gain = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
     gain = tl.where(exponent == 255, nan_like(gain), gain)
     return (blocks * gain[:, :, None]).reshape(HEIGHT, COUNT * 32)
@@ -57,38 +87,31 @@ def _scale_mxfp8(
 @triton.jit
 def _scale_blockwise(
     tile: tl.tensor,
+    square_gain: tl.tensor,
     scales: tl.tensor,
     top: tl.tensor,
     left: tl.tensor,
     rows: tl.tensor,
-    SQUARE: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
 ) -> tl.tensor:
-    if SQUARE:
-        amax = tl.max(magnitude_bits(tile)).to(tl.float32, bitcast=True)
-        gain = gain_for(amax, 448.0, POWER_OF_TWO)
-        tl.store(
-            scales + block_scale_offsets(top // 128, left // 128, tl.cdiv(rows, 128)),
-            scale_for(gain, POWER_OF_TWO),
-        )
-        scaled = tile * gain
+    if square_gain is not None:
+        offset = block_scale_offsets(top // 128, left // 128, tl.cdiv(rows, 128))
+        tl.store(scales + offset, scale_for(square_gain, POWER_OF_TWO))
+        scaled = tile * square_gain
     else:
-        amax = tl.max(magnitude_bits(tile), 1).to(tl.float32, bitcast=True)
-        gain = gain_for(amax, 448.0, POWER_OF_TWO)
-        r = top + tl.arange(0, 128)
-        tl.store(
-            scales + block_scale_offsets(r, left // 128, rows),
-            scale_for(gain, POWER_OF_TWO),
-            r < rows,
-        )
-        scaled = tile * gain[:, None]
+        gain = gain_for(_reduce_rows(tl.abs(tile), False), 448.0, POWER_OF_TWO)
+        offset = block_scale_offsets(top, left // 128, rows)
+        _store_once(scales + offset, scale_for(gain, POWER_OF_TWO), rows - top)
+        # Taking one gain by a reduction and a reshape keeps Triton from moving the work above to
+        # every thread of the row.
+        scaled = tile * max_or_nan(gain, 1).reshape(128, 1)
     return scaled
 
 
 @triton.jit
-def _cast_rows(
+def _quantize(
     tile: tl.tensor,
-    out: tl.tensor,
+    square_gain: tl.tensor,
     scales: tl.tensor,
     top: tl.tensor,
     left: tl.tensor,
@@ -96,16 +119,16 @@ def _cast_rows(
     cols: tl.tensor,
     SCALING: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    VIA_FP16: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """Store the scales of blocks that run along the rows, and return the codes as words."""
     if SCALING == "mxfp8":
-        scaled = _scale_mxfp8(tile, scales, top, left, rows, cols)
+        scaled = _scale_mxfp8(tile, scales, top, left, cols)
     else:
-        scaled = _scale_blockwise(tile, scales, top, left, rows, SCALING == "square", POWER_OF_TWO)
-    r, c = top + tl.arange(0, tile.shape[0]), left + tl.arange(0, tile.shape[1])
+        scaled = _scale_blockwise(tile, square_gain, scales, top, left, rows, POWER_OF_TWO)
     # A NaN gain marks the whole block, but must leave its padding zero.
-    codes = round_to_fp8(tl.where((c < cols)[None, :], scaled, 0.0), tl.float8e4nv, VIA_FP16)
-    store_tile(out, codes, r, c, rows, tl.cdiv(cols, 16) * 16)
+    inside = cols - left - 4 * tl.arange(0, tile.shape[1] // 4)
+    keep = tl.where(inside < 4, (1 << 8 * (tl.maximum(inside, 0) & 3)) - 1, -1)
+    return pack_e4m3(scaled) & keep[None, :]
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -120,22 +143,30 @@ def cast_block(
     out_t: tl.tensor,
     scales_t: tl.tensor,
     sums: tl.tensor,
+    WIDEST: tl.constexpr,
     COLS: tl.constexpr,
     SCALING: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    VIA_FP16: tl.constexpr,
 ) -> None:
     strips = tl.cdiv(cols, 128) * (128 // COLS)
-    down = tl.program_id(0) // strips
-    top, left = down * ROWS, tl.program_id(0) % strips * COLS
-    c = left + tl.arange(0, COLS)
-    tile = load_stacked((x, row_stride, col_stride, rows, cols), top, left, ROWS, COLS, 8)
-    store_column_sums(sums, tile, down, c, cols)
+    down, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
+    top, left = down * ROWS, strip * COLS
+    source = (x, row_stride, col_stride, rows, cols)
+    tile = load_patches(source, top, left, ROWS, COLS, PATCH, PATCH, WIDEST)
+    if sums is not None:
+        _store_once(sums + down.to(tl.int64) * cols + left, _reduce_rows(tile.T, True), cols - left)
+    gain = None
+    if SCALING == "square":
+        gain = gain_for(max_or_nan(tl.abs(tile), None), 448.0, POWER_OF_TWO)
     if out is not None:
-        _cast_rows(tile, out, scales, top, left, rows, cols, SCALING, POWER_OF_TWO, VIA_FP16)
+        words = _quantize(tile, gain, scales, top, left, rows, cols, SCALING, POWER_OF_TWO)
+        out, width = out.to(tl.pointer_type(tl.int32)), tl.cdiv(cols, 16) * 4
+        store_patches(out, words, top, strip * (COLS // 4), rows, width, PATCH, PATCH // 4)
     if out_t is not None:
-        tile_t = tl.trans(tile)
-        _cast_rows(tile_t, out_t, scales_t, left, top, cols, rows, SCALING, POWER_OF_TWO, VIA_FP16)
+        words = _quantize(tile.T, gain, scales_t, left, top, cols, rows, SCALING, POWER_OF_TWO)
+        out_t, width = out_t.to(tl.pointer_type(tl.int32)), tl.cdiv(rows, 16) * 4
+        r, c = left + tl.arange(0, COLS), down * (ROWS // 4) + tl.arange(0, ROWS // 4)
+        store_tile(out_t, words, r, c, cols, width)
 
 
 def cast(x: Tensor, out: Cast) -> None:
@@ -153,9 +184,8 @@ def cast(x: Tensor, out: Cast) -> None:
     arguments = (
         *(x, *x.stride(), rows, cols),
         *(t for q in (rowwise, columnwise) for t in (q and q.data, q and q.scales)),
-        *(sums, tile_cols, scaling, scheme.power_of_two, target_of(x).arch == 89),
+        *(sums, widest_load(x), tile_cols, scaling, scheme.power_of_two),
     )
-    # Ragged rows are loaded element by element, whose addresses would spill from fewer threads.
-    warps = 4 if tile_cols == 64 and cols % 16 == 0 else 8
+    warps = tile_cols // 16  # a thread for each patch
     launch(cast_block, (down * strips,), x, arguments, warps)
     guard.sum_parts(sums, column_sum)

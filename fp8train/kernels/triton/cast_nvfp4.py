@@ -12,16 +12,21 @@ from fp8train.formats.scheme import round_up
 from fp8train.kernels.interface import Cast, Delayed
 from fp8train.kernels.triton import guard
 from fp8train.kernels.triton.guard import finish_column_sums, frozen_gain, report_amax, settle_gain
-from fp8train.kernels.triton.memory import store_column_sums
-from fp8train.kernels.triton.numerics import finite_magnitude
+from fp8train.kernels.triton.memory import store_column_sums, widest_load
+from fp8train.kernels.triton.noise import noise_key
+from fp8train.kernels.triton.numerics import (
+    INFINITY_BITS,
+    finite_magnitude,
+    larger_or_nan,
+    magnitude_bits,
+    max_or_nan,
+)
 from fp8train.kernels.triton.nvfp4_tiles import (
     BLOCKS,
     TILE,
-    cast_columns,
-    cast_rows,
-    finite_amax,
-    load_columns,
-    load_rows,
+    cast_blocks,
+    load_blocks,
+    rotate_blocks,
 )
 from fp8train.kernels.triton.runtime import launch, target_of
 
@@ -42,37 +47,78 @@ def cast_nvfp4_first(
     pending: tl.tensor,
     partials: tl.tensor,
     sums: tl.tensor,
+    WIDEST: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     ROTATE: tl.constexpr,
     SQUARE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """`ROTATE` is 0 or 1, and so also the lane of the transposed copy."""
+    """`ROTATE` is 0 or 1, and so also the lane of the transposed copy. With `TRANSPOSED`, the
+    first five arguments describe the transpose of the matrix to cast.
+    """
     source = (x, row_stride, col_stride, rows, cols)
+    if TRANSPOSED:
+        rows, cols = cols, rows
     left = tl.program_id(0) * TILE
-    if gain is not None:
-        frozen, frozen_t = frozen_gain(gain, 0), frozen_gain(gain, ROTATE)
-    amax, amax_t = tl.zeros([TILE, TILE // 8], tl.float32), tl.zeros([BLOCKS, TILE], tl.float32)
-    total = tl.zeros([16, TILE], tl.float32)
-    for top in range(tl.program_id(1) * TILE, tl.cdiv(rows, 128) * 128, tl.num_programs(1) * TILE):
-        tile = load_rows(source, top, left)
-        if out is not None or not ROTATE:
-            amax = tl.maximum(amax, tl.max(finite_magnitude(tile).reshape(TILE, TILE // 8, 8), 2))
+    frozen = None if gain is None else frozen_gain(gain, 0)
+    frozen_t = None if gain is None else frozen_gain(gain, ROTATE)
+    key = None if counter is None else noise_key(counter, 0)
+    key_t = None if counter is None else noise_key(counter, 1)
+    amax, amax_t = tl.zeros([TILE, BLOCKS], tl.float32), tl.zeros([TILE, BLOCKS], tl.float32)
+    total = tl.zeros([TILE, BLOCKS], tl.float32)
+    for down in range(tl.program_id(1), tl.cdiv(rows, 128) * (128 // TILE), tl.num_programs(1)):
+        top = down * TILE
+        # Columns come first: otherwise their many masks take registers while the rows are cast.
+        if out_t is not None or sums is not None:
+            tile = load_blocks(source, left, top, WIDEST, not TRANSPOSED)
         if sums is not None:
-            total += tl.sum(tile.reshape(TILE // 16, 16, TILE), 0)
-        if out is not None and gain is not None:
-            cast_rows(tile, frozen, source, out, counter, top, left, SQUARE, ARCH)
+            total += tl.sum(tile.reshape(TILE, BLOCKS, 16), 2)
         if out_t is not None:
-            run = load_columns(source, top, left, ROTATE)
             if ROTATE:
-                amax_t = finite_amax(amax_t, run)
-            if gain is not None:
-                cast_columns(run, frozen_t, source, out_t, counter, top, left, SQUARE, ARCH)
-    report_amax(tl.max(amax), partials, pending, 0)
+                tile = rotate_blocks(tile, source)
+            place = (left, top, cols, rows)
+            seen = cast_blocks(tile, frozen_t, key_t, out_t, place, not TRANSPOSED, SQUARE, ARCH)
+            if ROTATE:
+                amax_t = larger_or_nan(amax_t, seen)
+            elif out is None:
+                amax = larger_or_nan(amax, seen)
+        if out is not None:
+            tile = load_blocks(source, top, left, WIDEST, TRANSPOSED)
+            place = (top, left, rows, cols)
+            seen = cast_blocks(tile, frozen, key, out, place, TRANSPOSED, SQUARE, ARCH)
+            amax = larger_or_nan(amax, seen)
+    report_amax(_finite_amax(amax, source, rows, WIDEST, TRANSPOSED, False), partials, pending, 0)
     if ROTATE:
-        report_amax(tl.max(amax_t), partials, pending, 1)
-    store_column_sums(sums, total, tl.program_id(1), left + tl.arange(0, TILE), cols)
+        rotated = _finite_amax(amax_t, source, rows, WIDEST, TRANSPOSED, True)
+        report_amax(rotated, partials, pending, 1)
+    store_column_sums(sums, total.T, tl.program_id(1), left + tl.arange(0, TILE), cols)
     if partials is None:
         _store_gains(out, frozen, out_t, frozen_t)
+
+
+@triton.jit
+def _finite_amax(
+    seen: tl.tensor,
+    source: tl.tuple,
+    rows: tl.tensor,
+    WIDEST: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    ROTATE: tl.constexpr,
+) -> tl.tensor:
+    """The largest finite magnitude in this program's tiles, given the largest of their blocks.
+
+    inf or NaN hides the rest of its block. That is rare, so the tiles are then read again.
+    """
+    amax = max_or_nan(seen, None)
+    if magnitude_bits(amax) >= INFINITY_BITS:
+        finite = tl.zeros([TILE, BLOCKS], tl.float32)
+        for top in range(tl.program_id(1) * TILE, rows, tl.num_programs(1) * TILE):
+            tile = load_blocks(source, tl.program_id(0) * TILE, top, WIDEST, not TRANSPOSED)
+            if ROTATE:
+                tile = rotate_blocks(tile, source)
+            finite = tl.maximum(finite, tl.max(finite_magnitude(tile).reshape(TILE, BLOCKS, 16), 2))
+        amax = tl.max(finite)
+    return amax
 
 
 @triton.jit
@@ -98,6 +144,8 @@ def cast_nvfp4_second(
     pending: tl.tensor,
     partials: tl.tensor,
     sums: tl.tensor,
+    WIDEST: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     ROTATE: tl.constexpr,
     SQUARE: tl.constexpr,
     ARCH: tl.constexpr,
@@ -106,6 +154,8 @@ def cast_nvfp4_second(
     floor: tl.tensor,
 ) -> None:
     source = (x, row_stride, col_stride, rows, cols)
+    if TRANSPOSED:
+        rows, cols = cols, rows
     strips = tl.cdiv(cols, 128) * (128 // TILE)
     count = groups * strips
     chosen, recast = settle_gain(partials, count, gain, pending, floor, LARGEST, 0)
@@ -117,15 +167,21 @@ def cast_nvfp4_second(
     _store_gains(out, chosen, out_t, chosen_t)
     finish_column_sums(sums, column_sum, groups, cols)
     if recast:
+        key = None if counter is None else noise_key(counter, 0)
+        key_t = None if counter is None else noise_key(counter, 1)
         tiles = tl.cdiv(rows, 128) * (128 // TILE) * strips
         for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
             top, left = index // strips * TILE, index % strips * TILE
             if out is not None:
-                tile = load_rows(source, top, left)
-                cast_rows(tile, chosen, source, out, counter, top, left, SQUARE, ARCH)
+                tile = load_blocks(source, top, left, WIDEST, TRANSPOSED)
+                place = (top, left, rows, cols)
+                cast_blocks(tile, chosen, key, out, place, TRANSPOSED, SQUARE, ARCH)
             if out_t is not None:
-                run = load_columns(source, top, left, ROTATE)
-                cast_columns(run, chosen_t, source, out_t, counter, top, left, SQUARE, ARCH)
+                tile = load_blocks(source, left, top, WIDEST, not TRANSPOSED)
+                if ROTATE:
+                    tile = rotate_blocks(tile, source)
+                place = (left, top, cols, rows)
+                cast_blocks(tile, chosen_t, key_t, out_t, place, not TRANSPOSED, SQUARE, ARCH)
 
 
 def cast(x: Tensor, out: Cast, delayed: Delayed | None, counter: Tensor | None) -> None:
@@ -139,12 +195,16 @@ def cast(x: Tensor, out: Cast, delayed: Delayed | None, counter: Tensor | None) 
     gain, pending, window = delayed or (None, None, 0.0)
     two_passes = gain is None or window > 0
     sums = None if column_sum is None else x.new_empty((groups, cols), dtype=float32)
+    # Loads are wide only along the rows that lie in memory.
+    transposed = x.stride(0) == 1 and not x.is_contiguous()
+    stored = x.t() if transposed else x
     shared = (
-        *(x, *x.stride(), rows, cols),
+        *(stored, *stored.stride(), *stored.shape),
         *(q and (q.data, q.scales, q.global_gain) for q in (rowwise, columnwise)),
         *(counter if scheme.stochastic else None, gain, pending),
         x.new_empty((2 * strips * groups,), dtype=float32) if two_passes else None,
-        *(sums, int(scheme.hadamard), scheme.block_rows > 1, target.arch),
+        *(sums, widest_load(stored), transposed),
+        *(int(scheme.hadamard), scheme.block_rows > 1, target.arch),
     )
     launch(cast_nvfp4_first, (strips, groups), x, shared)
     if two_passes:

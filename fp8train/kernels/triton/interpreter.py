@@ -1,8 +1,8 @@
 """Makes Triton's interpreter compute what an NVIDIA GPU does, and checks our kernels' addresses.
 
 Left alone, the interpreter misrounds FP8 and bf16, multiplies bf16 as raw bits, and misreads or
-lacks `dot_scaled`. This module leans on its private names, so its tests prove each
-correction. Races and the short accumulator of FP8 tensor cores are not modelled.
+lacks `dot_scaled` and inline assembly. This module leans on its private names, so its tests prove
+each correction. Races and the short accumulator of FP8 tensor cores are not modelled.
 """
 
 import contextlib
@@ -43,6 +43,7 @@ def install() -> None:
     _wrap(_Builder, "create_atomic_rmw", functools.partial(_checked, "atomic", 3))
     _wrap(_Builder, "create_inline_asm", _inline_asm)
     _wrap(stock.GridExecutor, "__call__", _run_grid)
+    _wrap(stock.ReduceOps, "apply_impl", _reduce)
     _wrap(stock, "_patch_lang", _patch_language)
     _wrap(stock, "_patch_lang_tensor", _patch_tensor)
     _wrap(stock.TritonSemantic, "dot_scaled", _accept_plain_formats)
@@ -120,28 +121,59 @@ class _Name(str):
         return str(self)
 
 
+# Inline assembly
+
+
 class _AsmResult:
     def __init__(self, handle: Any) -> None:
         self.get_result = lambda index: handle
 
 
-def _inline_asm(original: Any, builder: Any, asm: str, constraints: str, *args: Any) -> Any:
-    """A plain move, or `cvt.rn.satfinite.e2m1x2.f32`: the nearest code, the even one on a tie."""
-    if asm == "mov.b32 $0, $1;":
-        return _AsmResult(args[0][0])
-    if "cvt.rn.satfinite.e2m1x2.f32" not in asm:
-        return original(builder, asm, constraints, *args)
-    operands, (result_type,) = args[:2]
+def _e2m1_pair(high: Any, low: Any) -> np.ndarray:
+    """The nearest codes, the even one on a tie. NaN becomes the largest positive code."""
     even_first = np.array([0, 2, 4, 6, 1, 3, 5, 7])
     grid = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[even_first]
 
     def nearest(x: np.ndarray) -> np.ndarray:
-        distance = np.abs(np.minimum(np.abs(x), 6)[..., None] - grid)
-        return even_first[distance.argmin(-1)] + 8 * np.signbit(x)
+        distance = np.abs(np.fmin(np.abs(x), 6)[..., None] - grid)
+        return even_first[distance.argmin(-1)] + 8 * (np.signbit(x) & ~np.isnan(x))
 
-    high, low = (nearest(operand.data) for operand in operands)
-    packed = (high << 4 | low).astype(stock._get_np_dtype(result_type.scalar))
-    return _AsmResult(_Handle(packed, result_type.scalar))
+    return nearest(high.data) << 4 | nearest(low.data)
+
+
+def _e4m3_word(*operands: Any) -> np.ndarray:
+    values = _Handle(np.stack([operand.data for operand in operands], -1), tl.float32)
+    return _convert(None, None, values, tl.float8e4nv).data.view(np.uint32)[..., 0]
+
+
+def _permuted_bytes(low: Any, high: Any, selector: Any) -> np.ndarray:
+    """Four digits, the same in every element, each pick one of eight bytes."""
+    digits = [int(selector.data.flat[0]) >> shift & 15 for shift in (0, 4, 8, 12)]
+    if max(digits) > 7 or (selector.data != selector.data.flat[0]).any():
+        raise NotImplementedError("prmt is modelled for one selector, without sign replication")
+    pool = np.stack([low.data, high.data], -1).copy().view(np.uint8)
+    return pool.take(digits, -1).view(np.uint32)[..., 0]
+
+
+# Keyed by the whole text, so that a change to the assembly cannot go unmodelled.
+_ASSEMBLY: dict[str, Callable[..., np.ndarray]] = {
+    "prmt.b32 $0, $1, $2, $3;": _permuted_bytes,
+    "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $1, $2; cvt.u32.u8 $0, pair; }": _e2m1_pair,
+    "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; "
+    "cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }": _e4m3_word,
+    "cvt.f32.f16 $0, $1;": _as_fp32,
+    "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;": _as_fp32,  # a pair of bf16
+}
+
+
+def _inline_asm(original: Any, builder: Any, asm: str, constraints: str, *args: Any) -> Any:
+    if asm == "mov.b32 $0, $1;":
+        return _AsmResult(args[0][0])
+    if asm not in _ASSEMBLY:
+        return original(builder, asm, constraints, *args)
+    operands, (result_type,) = args[:2]
+    result = _ASSEMBLY[asm](*operands).astype(stock._get_np_dtype(result_type.scalar))
+    return _AsmResult(_Handle(result, result_type.scalar))
 
 
 # The language
@@ -151,6 +183,13 @@ def _patch_tensor(original: Any, tensor: Any, scope: Any) -> None:
     """Triton 3.6 cannot take a run-time loop bound under numpy 2.4."""
     original(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _reduce(original: Any, reduction: Any, tensors: Any) -> Any:
+    """Left alone, a reduction by a function of our own calls it once for each element."""
+    if reduction.combine_fn.fn.__name__ == "larger_or_nan":
+        return reduction.min_max(tensors[0], np.max)
+    return original(reduction, tensors)
 
 
 def _patch_language(original: Any, function: Any) -> Any:

@@ -2,6 +2,16 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from fp8train.kernels.triton.numerics import widen
+
+
+def widest_load(x: Tensor) -> int:
+    """The elements that Triton loads at once: 16 bytes where it sees aligned rows, or else one."""
+    row_stride, col_stride = x.stride()
+    aligned = col_stride == 1 and (x.data_ptr() | row_stride | x.shape[1]) % 16 == 0
+    return 16 // x.element_size() if aligned else 1
 
 
 @triton.jit
@@ -21,29 +31,50 @@ def load_tile(
 
 
 @triton.jit
-def load_stacked(
+def _patch_accesses(
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RUN: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Index a tile by accesses of `VECTOR` elements: a patch's first row, the row in it, columns.
+
+    Triton deals the rows of an index tensor to its threads in turn. The patch is therefore the
+    fastest part of an access's number, and the place in the patch the slowest.
+    """
+    ACROSS: tl.constexpr = COLS // RUN
+    PATCHES: tl.constexpr = ROWS // DEPTH * ACROSS
+    access = tl.arange(0, ROWS * COLS // VECTOR)[:, None]
+    patch, place = access % PATCHES, access // PATCHES
+    c = patch % ACROSS * RUN + place // DEPTH * VECTOR + tl.arange(0, VECTOR)[None, :]
+    return patch // ACROSS * DEPTH, place % DEPTH, c
+
+
+@triton.jit
+def load_patches(
     source: tl.tuple,
     top: tl.tensor,
     left: tl.tensor,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
+    RUN: tl.constexpr,
+    WIDEST: tl.constexpr,
 ) -> tl.tensor:
-    """As `load_tile`, but each thread gets `DEPTH` adjacent rows, given `ROWS * COLS / DEPTH / 8`
-    threads. Work down the columns then stays in registers.
+    """As `load_tile`, but each patch of `DEPTH` rows by `RUN` columns lies in one thread.
 
-    `source` is the pointer, its two strides, and the matrix's rows and columns.
+    That takes a patch or more for each thread; the values are right regardless. `source` is the
+    pointer, its two strides, and the matrix's rows and columns. `WIDEST` is its `widest_load`.
     """
     x, row_stride, col_stride, rows, cols = source
-    r = (
-        top
-        + tl.arange(0, DEPTH)[:, None, None]
-        + tl.arange(0, ROWS // DEPTH)[None, :, None] * DEPTH
-    )
-    c = left + tl.arange(0, COLS)[None, None, :]
-    offsets = r.to(tl.int64) * row_stride + c.to(tl.int64) * col_stride
-    stack = tl.load(x + offsets, (r < rows) & (c < cols), other=0.0)
-    return stack.permute(1, 0, 2).reshape(ROWS, COLS).to(tl.float32)
+    VECTOR: tl.constexpr = min(RUN, WIDEST)
+    r, depth, c = _patch_accesses(ROWS, COLS, DEPTH, RUN, VECTOR)
+    r, c = top + r, left + c
+    first = x + (r.to(tl.int64) * row_stride + c.to(tl.int64) * col_stride)
+    tile = tl.load(first + depth.to(tl.int64) * row_stride, (depth < rows - r) & (c < cols), 0.0)
+    tile = tile.reshape(RUN // VECTOR, DEPTH, ROWS // DEPTH, COLS // RUN, VECTOR)
+    return widen(tile.permute(2, 1, 3, 0, 4).reshape(ROWS, COLS))
 
 
 @triton.jit
@@ -53,6 +84,27 @@ def store_tile(
     """Store into a contiguous `[rows, width]` matrix. Where `width` has padding, so has `tile`."""
     mask = (r < rows)[:, None] & (c < width)[None, :]
     tl.store(out + r.to(tl.int64)[:, None] * width + c[None, :], tile, mask)
+
+
+@triton.jit
+def store_patches(
+    out: tl.tensor,
+    tile: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    DEPTH: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    """As `store_tile`, straight from threads that each hold `DEPTH` rows by `RUN` columns."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLS: tl.constexpr = tile.shape[1]
+    r, depth, c = _patch_accesses(ROWS, COLS, DEPTH, RUN, RUN)
+    r, c = top + r, left + c
+    accesses = tile.reshape(ROWS // DEPTH, DEPTH, COLS).permute(1, 0, 2).reshape(c.shape)
+    first = out + (r.to(tl.int64) * width + c)
+    tl.store(first + depth.to(tl.int64) * width, accesses, (depth < rows - r) & (c < width))
 
 
 @triton.jit
@@ -79,11 +131,13 @@ def swizzled_offsets(r: tl.tensor, c: tl.tensor, across: tl.tensor) -> tl.tensor
 
 @triton.jit
 def store_swizzled(
-    out: tl.tensor, scales: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, cols: tl.tensor
+    out: tl.tensor, packed: tl.tensor, top: tl.tensor, left: tl.tensor, cols: tl.tensor
 ) -> None:
-    """Store scales `[r, c]` of a `[rows, cols]` matrix as bytes, and zeros in its padding."""
-    across = tl.cdiv(cols, 4)
-    codes = tl.where((r < rows)[:, None] & (c < cols)[None, :], scales, 0).to(tl.uint8)
-    mask = (r < tl.cdiv(rows, 128) * 128)[:, None] & (c < across * 4)[None, :]
+    """Store one-byte scales from `[top, left]` on, in a swizzled matrix of `cols` columns.
+
+    `packed` is a column of integers, each with the 2 or 4 scales of a row. Its rows must lie
+    within the padded matrix, and its scales be zero in the padding.
+    """
+    r, c, across = top + tl.arange(0, packed.shape[0]), left + tl.arange(0, 1), tl.cdiv(cols, 4)
     pointers = out.to(tl.pointer_type(tl.uint8)) + swizzled_offsets(r, c, across)
-    tl.store(pointers, codes, mask)
+    tl.store(pointers.to(tl.pointer_type(packed.dtype)), packed, (c < across * 4)[None, :])

@@ -18,30 +18,38 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dither_pairs(
-    counter: tl.tensor, direction: tl.constexpr, r: tl.tensor, pair: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The dither of the even and the odd column of `pair` in row `r`; the two broadcast."""
+def noise_key(counter: tl.tensor, direction: tl.constexpr) -> tl.tensor:
     count = tl.load(counter)
-    key = _mix(_mix((count >> 32).to(tl.uint32) * 2 + direction) + count.to(tl.uint32))
-    bits = _mix(_mix(r.to(tl.uint32) + key) + pair.to(tl.uint32) * GOLDEN)
-    return ((bits & 0xFFFF) * 64 + 32).to(tl.int32), ((bits >> 16) * 64 + 32).to(tl.int32)
+    return _mix(_mix((count >> 32).to(tl.uint32) * 2 + direction) + count.to(tl.uint32))
 
 
 @triton.jit
-def rotate(run: tl.tuple) -> tl.tuple:
-    """The random Hadamard transform across 16 tensors, element by element."""
-    signed = ()
-    for i in tl.static_range(16):
-        signed += (run[i] * (0.25 - 0.5 * ((SIGNS >> i) & 1)),)
+def noise_for_blocks(key: tl.tensor, r: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """`[rows, blocks, 8]`: 32 random bits for each pair of columns in each block of 16."""
+    start = _mix(r.to(tl.uint32) + key)[:, None] + (block.to(tl.uint32) * 8 * GOLDEN)[None, :]
+    # Hidden from the optimizer, which would regroup the sum and hold its parts in registers.
+    start = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [start], tl.uint32, True, 1)
+    return _mix(start[:, :, None] + (tl.arange(0, 8).to(tl.uint32) * GOLDEN)[None, None, :])
+
+
+@triton.jit
+def rotate(runs: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+    """The random Hadamard transform of each row of `[n, 16]`.
+
+    `NARROW` says that the values came from a 16-bit type. A quarter of one is then exact, so the
+    first additions can absorb a multiplication.
+    """
+    N: tl.constexpr = runs.shape[0]
+    pair = tl.arange(0, 8)[None, :]
+    even, odd = runs.reshape(N, 8, 2).split()
+    factor = 0.25 - 0.5 * ((SIGNS >> (2 * pair)) & 1)
+    odd *= 0.25 - 0.5 * ((SIGNS >> (2 * pair + 1)) & 1)
+    if NARROW:
+        sums, differences = tl.fma(even, factor, odd), tl.fma(even, factor, odd * -1.0)
+    else:
+        sums, differences = even * factor + odd, even * factor - odd
     # Each stage pairs neighbours and files sums before differences; four restore the order.
-    return _stage(_stage(_stage(_stage(signed))))
-
-
-@triton.jit
-def _stage(run: tl.tuple) -> tl.tuple:
-    sums, differences = (), ()
-    for i in tl.static_range(8):
-        sums += (run[2 * i] + run[2 * i + 1],)
-        differences += (run[2 * i] - run[2 * i + 1],)
-    return sums + differences
+    for _ in tl.static_range(3):
+        even, odd = tl.join(sums, differences).permute(0, 2, 1).reshape(N, 8, 2).split()
+        sums, differences = even + odd, even - odd
+    return tl.join(sums, differences).permute(0, 2, 1).reshape(N, 16)

@@ -16,6 +16,19 @@ def nan_like(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """To fp32, in assembly. Triton moves a later change of layout ahead of its own widening, even
+    where that sends a whole tile through shared memory in place of its codes.
+    """
+    if x.dtype == tl.bfloat16:
+        both_halves: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        x = tl.inline_asm_elementwise(both_halves, "=r,=r,r", [x], tl.float32, True, 2)
+    elif x.dtype == tl.float16:
+        x = tl.inline_asm_elementwise("cvt.f32.f16 $0, $1;", "=f,h", [x], tl.float32, True, 1)
+    return x
+
+
+@triton.jit
 def finite_magnitude(x: tl.tensor) -> tl.tensor:
     """inf becomes NaN, which `tl.max` and `tl.maximum` drop."""
     return tl.abs(tl.fma(x, 0.0, x))
@@ -25,6 +38,17 @@ def finite_magnitude(x: tl.tensor) -> tl.tensor:
 def magnitude_bits(x: tl.tensor) -> tl.tensor:
     """Integers that order as the magnitudes do, with inf and NaN on top: `tl.max` drops NaN."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def max_or_nan(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """As `tl.max`, but NaN wins."""
+    return tl.reduce(x, axis, larger_or_nan)
 
 
 @triton.jit
@@ -74,35 +98,3 @@ def round_to_fp8(x: tl.tensor, dtype: tl.constexpr, VIA_FP16: tl.constexpr) -> t
 def to_fp8(x: tl.tensor, gain: tl.tensor, dtype: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
     """Round `x * gain`. Finite `x` saturates; adding 0 * x turns inf into NaN."""
     return round_to_fp8(tl.fma(x, 0.0, x * gain), dtype, VIA_FP16)
-
-
-@triton.jit
-def e2m1_code(x: tl.tensor, dither: tl.tensor) -> tl.tensor:
-    """The code of finite `x`, rounded to nearest even, or by `dither` unless that is None."""
-    magnitude = tl.minimum(tl.abs(x), 6.0)
-    if dither is None:
-        # Adding 2^22 times the binade's start leaves the rounded count of steps in the low bits.
-        binade = tl.maximum(magnitude, 1.0).to(tl.int32, bitcast=True) & INFINITY_BITS
-        anchor = (binade + (22 << 23)).to(tl.float32, bitcast=True)
-        code = ((magnitude + anchor).to(tl.int32, bitcast=True) + (binade >> 22) - 254) & 7
-    else:
-        bits = tl.maximum(magnitude, tl.fma(magnitude, 0.5, 0.5)).to(tl.int32, bitcast=True)
-        code = (bits - 0x3F000000 + dither) >> 22
-    return code | ((x.to(tl.int32, bitcast=True) >> 28) & 8)
-
-
-@triton.jit
-def pack_e2m1(even: tl.tensor, odd: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    """Two values rounded to nearest even in one byte. sm_100 and later have an instruction."""
-    if NATIVE:
-        packed = tl.inline_asm_elementwise(
-            "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $1, $2; cvt.u16.u8 $0, pair; }",
-            "=h,f,f",
-            [odd, even],
-            dtype=tl.uint16,
-            is_pure=True,
-            pack=1,
-        )
-    else:
-        packed = e2m1_code(even, None) | (e2m1_code(odd, None) << 4)
-    return packed.to(tl.uint8)

@@ -66,6 +66,26 @@ def test_programs_that_walk_several_tiles(monkeypatch, recipe, drift):
     compare_cast(torch.randn(290, 100, device=DEVICE), recipe, "grad", drift)
 
 
+def test_nvfp4_finds_a_finite_amax_that_shares_its_block_with_inf(monkeypatch):
+    grids = guard.grids
+    monkeypatch.setattr(guard, "grids", lambda *arguments: (grids(*arguments)[0], 1, 3))
+    x = torch.randn(100, 40, device=DEVICE)
+    x[70, 3], x[70, 4], x[71, 4] = math.inf, 50.0, math.nan
+    for view in (x, x.t()):
+        compare_cast(view, "nvfp4", "input")
+    compare_cast(x, "nvfp4", "weight", directions=(False, True))
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_block_casts_of_aligned_and_unaligned_rows(recipe, dtype):
+    x = torch.randn(48, 96).to(DEVICE, dtype)
+    x[40, 78] = math.nan
+    compare_cast(x[:, :80], recipe, "grad")
+    compare_cast(x[:, :80].t(), recipe, "input")
+    compare_cast(x[:45, 1:80], recipe, "weight")
+
+
 @given(st.integers(1, 10**6), st.integers(1, 10**6))
 def test_the_first_pass_has_a_bounded_grid_and_no_idle_program(rows, cols):
     strips, groups, _ = guard.grids(rows, cols, 64, 128, runtime.TARGETS["sm_90"])
