@@ -187,5 +187,6 @@ def cast(x: Tensor, out: Cast) -> None:
         *(sums, widest_load(x), tile_cols, scaling, scheme.power_of_two),
     )
     warps = tile_cols // 16  # a thread for each patch
-    launch(cast_block, (down * strips,), x, arguments, warps)
+    # Beyond 128 registers, a processor would hold only one program of 8 warps.
+    launch(cast_block, (down * strips,), x, arguments, warps, 0, 128 if warps == 8 else None)
     guard.sum_parts(sums, column_sum)

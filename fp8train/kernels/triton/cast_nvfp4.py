@@ -206,7 +206,10 @@ def cast(x: Tensor, out: Cast, delayed: Delayed | None, counter: Tensor | None) 
         *(sums, widest_load(stored), transposed),
         *(int(scheme.hadamard), scheme.block_rows > 1, target.arch),
     )
-    launch(cast_nvfp4_first, (strips, groups), x, shared)
+    # Told no budget, ptxas takes registers that leave no room for a fourth program. From
+    # sm_100 on, it would spill under that budget.
+    registers = 128 if target.arch < 100 else None
+    launch(cast_nvfp4_first, (strips, groups), x, shared, 4, 0, registers)
     if two_passes:
         floor = scheme.largest / window if window else 0.0
         launch(cast_nvfp4_second, (programs,), x, (*shared, column_sum, groups, floor))
