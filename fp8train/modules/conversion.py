@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fp8train.kernels import backends
-from fp8train.modules import all_gather, fusion, stepping
+from fp8train.modules import all_gather, fusion, ownership, stepping
 from fp8train.modules.classes import derive, own_class, set_own_class
 from fp8train.modules.conv1d import TransposedFp8Linear
 from fp8train.modules.groups import find_groups, share_input
@@ -63,6 +63,7 @@ def convert(
 
     for choice in choices:
         _apply(choice, backend)
+    ownership.mark_model(model)
     groups = _regroup(model)
     all_gather.enable(model, list(fp8_layers(model).values()))
     for module in model.modules():
@@ -78,6 +79,7 @@ def revert(model: nn.Module) -> None:
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     fusion.unfuse(model)
     for module in model.modules():
+        ownership.unmark_model(module)
         if isinstance(module, Fp8Linear):
             _revert_layer(module)
         elif isinstance(module, nn.TransformerEncoderLayer):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.kernels import backends
 from fp8train.kernels.interface import Producer
-from fp8train.modules import all_gather, gathered, parallel, stepping
+from fp8train.modules import all_gather, gathered, ownership, parallel, stepping
 from fp8train.modules.caster import Caster
 from fp8train.modules.function import Call, Gemm, Gemms, LinearFunction
 from fp8train.modules.operands import Operand, Recast, Unquantized, stored
@@ -23,7 +23,8 @@ class Fp8Linear(nn.Linear):
     """An `nn.Linear` whose three GEMMs run on quantized operands.
 
     Parameters and `state_dict()` are those of `nn.Linear`. Scale state lies outside them; see
-    `fp8_state_dict`. It advances after each step of the optimizer that holds the parameters.
+    `fp8_state_dict`. It advances after each step of the optimizer that holds the parameters or,
+    if they are frozen, of an optimizer of the same model.
     """
 
     # Set once FSDP2 has sharded a layer whose recipe has `fp8_all_gather`: the one or the other.
@@ -106,6 +107,7 @@ class Fp8Linear(nn.Linear):
             stepping.note_compilation()
         elif not self._has_run:
             self._has_run = True
+            ownership.note_calling_model()
         differentiable = torch.is_grad_enabled()
         need_x, need_w = (
             differentiable and input.requires_grad,
@@ -227,6 +229,7 @@ class Fp8Linear(nn.Linear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._has_run = False  # a copy has yet to learn which model calls it
         stepping.track(self)
 
     def _replicate_for_data_parallel(self) -> "Fp8Linear":

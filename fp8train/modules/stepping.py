@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from fp8train.kernels import backends
 from fp8train.kernels.interface import Slot
-from fp8train.modules.all_gather import fsdp_params
+from fp8train.modules import ownership
 from fp8train.modules.caster import Caster
 
 if TYPE_CHECKING:
@@ -65,17 +65,11 @@ def untrack(layer: "Fp8Linear") -> None:
 def stepped_by(
     optimizer: Optimizer,
     layers: Iterable["Fp8Linear"],
-    model: torch.nn.Module | None = None,
+    model: torch.nn.Module,
     not_frozen: Container["Fp8Linear"] = (),
 ) -> list["Fp8Linear"]:
-    """The layers that `optimizer` trains, and the frozen ones, which follow any optimizer.
-
-    With `model`, layers are also recognised while FSDP2 shows them their gathered parameters.
-    """
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    for _, param in () if model is None else fsdp_params(model):
-        if id(param.sharded_param) in held:
-            held.add(id(getattr(param, "_unsharded_param", None)))
+    """Of the layers of `model`, those that its `optimizer` trains, and the frozen ones."""
+    held = ownership.held_parameters(optimizer, model)
 
     def follows(layer: "Fp8Linear") -> bool:
         parameters = list(layer.parameters())
@@ -126,7 +120,8 @@ def warn_of_bypassed(layers: Iterable["Fp8Linear"]) -> None:
     bypassed = [
         layer
         for layer in layers
-        if not layer._has_run and any(p.grad is not None for p in layer.parameters())
+        if not layer._has_run
+        and any(p.requires_grad and p.grad is not None for p in layer.parameters())
     ]
     for layer in bypassed:
         layer._has_run = True
@@ -146,7 +141,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     bare = [layer for layer in _tracked if layer not in owned]
     if not bare:
         return
-    layers = stepped_by(optimizer, bare)
+    layers = ownership.followers(optimizer, bare, changes)
     advance(casters_of(layers))
     warn_of_bypassed(layers)
     for layer in layers:
