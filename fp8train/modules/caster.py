@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Cast, Delayed, Producer
@@ -31,6 +32,11 @@ def _capturing(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def _moved(tensor: Tensor, device: torch.device, initial: int) -> Tensor:
+    """A tensor on meta has no values to copy, so it starts again from `initial`."""
+    return torch.full_like(tensor, initial, device=device) if tensor.is_meta else tensor.to(device)
+
+
 class Caster:
     """The schemes and the scale state of one role: "input", "weight" or "grad".
 
@@ -44,6 +50,7 @@ class Caster:
         self.rowwise = recipe.scheme(role)
         self.columnwise = recipe.columnwise_scheme(role)
         self.backend = backend
+        self.stream = stream  # keys stochastic rounding
         delay = recipe.delay
         self.window = delay.guard_window if delay is not None and delay.guard else 0.0
         self.device = torch.device("cpu") if device.type == "meta" else device
@@ -56,6 +63,12 @@ class Caster:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "observer": None, "_memo": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        # `torch.load(map_location=...)` puts the tensors elsewhere than they were saved from.
+        devices = (tensor.device for tensor in self.state().values())
+        self.device = next(devices, torch.device("cpu"))
 
     def cast(
         self,
@@ -146,13 +159,17 @@ class Caster:
                 tensor.zero_()
 
     def move(self, device: torch.device) -> None:
+        """Not for traced code. State never goes to meta, and restarts if it is found there."""
         self.forget()
         if device == self.device or device.type == "meta":
             return
-        self.device = device
-        with torch.inference_mode(False):
+        # The state outlives the call, so no tracer or checkpointing mode may see it being copied.
+        with torch.inference_mode(False), _disable_current_modes():
             if self.counter is not None:
-                self.counter = self.counter.to(device)
+                first_key = (self.stream & 0x3FFFFFFF) << 32  # what `new_counter` starts from
+                self.counter = _moved(self.counter, device, first_key)
             if (slot := self.slot) is not None:
-                slot.gain, slot.pending = slot.gain.to(device), slot.pending.to(device)
-                slot.history = slot.history.to(device)
+                slot.gain, slot.pending, slot.history = (
+                    _moved(tensor, device, 0) for tensor in (slot.gain, slot.pending, slot.history)
+                )
+        self.device = device

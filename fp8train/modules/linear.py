@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.kernels import backends
 from fp8train.kernels.interface import Producer
-from fp8train.modules import all_gather, gathered, ownership, parallel, stepping
+from fp8train.modules import all_gather, gathered, ownership, parallel, state_device, stepping
 from fp8train.modules.caster import Caster
 from fp8train.modules.function import Call, Gemm, Gemms, LinearFunction
 from fp8train.modules.operands import Operand, Recast, Unquantized, stored
@@ -59,7 +59,7 @@ class Fp8Linear(nn.Linear):
         """Start from no history. `name` appears in errors and keys stochastic rounding."""
         all_gather.disable(self)
         self._recipe, self._backend, self._name = recipe, backend, name
-        device, stream = self._device(), zlib.crc32(name.encode())
+        device, stream = self._device(), self._random_stream()
         self._casters = {role: Caster(recipe, role, backend, device, stream) for role in ROLES}
         self._gemms = Gemms(
             *(
@@ -101,13 +101,17 @@ class Fp8Linear(nn.Linear):
         """The product on this rank. `source` is what siblings know a shared input by."""
         casters = self._casters
         dtype = self._output_dtype(input, weight, bias)
-        if casters["grad"].device != input.device:
-            self._move_state(input.device)
         if torch.compiler.is_compiling():
             stepping.note_compilation()
-        elif not self._has_run:
-            self._has_run = True
-            ownership.note_calling_model()
+            state_device.move_before_tracing(input.device)
+            if casters["grad"].device != input.device and not input.is_meta:
+                state_device.move_scale_state_outside_the_graph(self, input.device)
+        else:
+            if casters["grad"].device != input.device:
+                self._move_state(input.device)
+            if not self._has_run:
+                self._has_run = True
+                ownership.note_calling_model()
         differentiable = torch.is_grad_enabled()
         need_x, need_w = (
             differentiable and input.requires_grad,
@@ -203,10 +207,14 @@ class Fp8Linear(nn.Linear):
     def _label(self) -> str:
         return f"Fp8Linear {self._name!r}" if self._name else "Fp8Linear"
 
+    def _random_stream(self) -> int:
+        return zlib.crc32(self._name.encode())
+
     def _device(self) -> torch.device:
+        """Where the layer computes, as far as its parameters tell."""
         # FSDP1 replaces parameters by plain attributes; a parametrized weight is costly to read.
         parameter = next(self.parameters(), None)
-        return (self.weight if parameter is None else parameter).device
+        return state_device.compute_device(self.weight if parameter is None else parameter)
 
     def _move_state(self, device: torch.device) -> None:
         for caster in self._casters.values():
@@ -230,6 +238,10 @@ class Fp8Linear(nn.Linear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._has_run = False  # a copy has yet to learn which model calls it
+        for caster in self._casters.values():
+            caster.__dict__.setdefault("stream", self._random_stream())  # older pickles lack it
+            if caster.device.type == "meta":
+                caster.move(torch.device("cpu"))
         stepping.track(self)
 
     def _replicate_for_data_parallel(self) -> "Fp8Linear":

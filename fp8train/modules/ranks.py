@@ -43,6 +43,8 @@ def attach(
             f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
         )
     layers = _layers(model)
+    for layer in layers:
+        layer._move_state(layer._device())
     if _is_shared(group):
         _check_same_layers(stepping.stepped_by(optimizer, layers, model), layers, group)
     _prepare(model, layers, group)
@@ -170,7 +172,7 @@ def _check_same_layers(
 
 
 def _device(layers: Sequence[Fp8Linear], group: "dist.ProcessGroup | None") -> torch.device:
-    """Where to reduce. State rests on the CPU until its layer runs, and so do offloaded shards."""
+    """Where to reduce. Under FSDP1's offloading, both state and weights may rest on the CPU."""
     for layer in layers:
         for device in (layer._casters["grad"].device, layer._device()):
             if device.type not in ("cpu", "meta"):

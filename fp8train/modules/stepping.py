@@ -62,6 +62,10 @@ def untrack(layer: "Fp8Linear") -> None:
     layer.__dict__.pop("_ticket", None)
 
 
+def tracked() -> list["Fp8Linear"]:
+    return list(_tracked)
+
+
 def stepped_by(
     optimizer: Optimizer,
     layers: Iterable["Fp8Linear"],

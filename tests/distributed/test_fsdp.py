@@ -1,13 +1,18 @@
 """FSDP2 with weights gathered in high precision, and FSDP1."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8train
+from fp8train.modules import state_device
 from fp8train.recipes import DelayedScaling
 from tests.distributed.common import (
     Block,
@@ -23,6 +28,7 @@ from tests.distributed.common import (
     train,
 )
 from tests.distributed.launch import on_ranks
+from tests.modules.second_device import leave_state_behind, second_device, state_devices
 from tests.support import RECIPES, assert_same_state
 
 
@@ -121,6 +127,35 @@ def test_attach_finds_the_layers_of_a_unit_that_is_still_gathered():
     assert model.stem in handle.layers()
     train(model, optimizer)
     assert_ranks_agree(model)
+
+
+@pytest.mark.parametrize("attach", [True, False])
+@on_ranks(2)
+def test_state_that_sharding_left_behind_is_moved_before_blocks_compile(attach):
+    torch.compiler.reset()
+    # `fully_shard` cannot move weights from the lazy device, so only the state starts there.
+    model, expected = shard(leave_state_behind(converted())), shard(converted())
+    counter = CompileCounterWithBackend("aot_eager")
+    for block in model.blocks:
+        block.mlp.compile(backend=counter, fullgraph=True)
+    for one in (model, expected):
+        train(one, optimizer_for(one, attach=attach))
+    assert counter.frame_count == 1
+    assert_same_state(fp8train.fp8_state_dict(model), fp8train.fp8_state_dict(expected))
+
+
+@on_ranks(2)
+def test_the_state_of_offloaded_shards_goes_to_the_device_of_their_mesh():
+    device, model = second_device(), shard(converted())
+    module = mock.Mock(current_device=lambda: device.index)
+    with (
+        mock.patch.object(DeviceMesh, "device_type", device.type),
+        mock.patch.object(torch, "get_device_module", return_value=module),
+    ):
+        state_device.move_before_tracing(device)
+        assert state_devices(model) == {"lazy"}
+        state_device.move_before_tracing(torch.device("cpu"))
+        assert state_devices(model) == {"lazy"}
 
 
 @on_ranks(2)
