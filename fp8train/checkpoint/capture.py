@@ -23,6 +23,7 @@ from fp8train.modules import quantize
 from fp8train.modules.frozen import BUFFERS, FrozenLinear
 from fp8train.modules.linear import Fp8Linear, plain_name
 from fp8train.modules.selection import features
+from fp8train.modules.state_device import compute_device
 from fp8train.recipes import Recipe
 from fp8train.recipes.names import RECIPES
 
@@ -129,7 +130,7 @@ def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result
 
     def fetch(key: str) -> Tensor:
         value: Any = state[key] if key in state else _parametrized_weight(modules[key])
-        return value.full_tensor() if is_dtensor(value) else value
+        return _on_mesh_device(value).full_tensor() if is_dtensor(value) else value
 
     if not any(map(is_dtensor, state.values())):
         return job(_describe(state, modules, identities(model), fetch))
@@ -172,13 +173,25 @@ def _broadcast(message: Any) -> Any:
     return box[0]
 
 
+def _on_mesh_device(tensor: Any) -> Any:
+    """NCCL refuses the CPU tensors that an offloaded shard would hand it."""
+    return tensor.to(compute_device(tensor))
+
+
 def _parametrized_weight(module: Any) -> Tensor:
     """In training mode, reading a spectral norm's weight would advance its power iteration."""
-    modes = {part: part.training for part in module.parametrizations.weight.modules()}
+    function = module.parametrizations.weight
+    modes = {part: part.training for part in function.modules()}
+    # A function of shards may run collectives of its own.
+    shards = {
+        name: _on_mesh_device(parameter)
+        for name, parameter in function.named_parameters()
+        if is_dtensor(parameter)
+    }
     try:
         for part in modes:
             part.training = False
-        return module.weight
+        return torch.func.functional_call(function, shards, ()) if shards else module.weight
     finally:
         for part, mode in modes.items():
             part.training = mode

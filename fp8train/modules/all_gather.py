@@ -22,6 +22,9 @@ from fp8train.modules.gathered import GatheredWeight
 if TYPE_CHECKING:
     from fp8train.modules.linear import Fp8Linear
 
+# In bytes. CUDA's `_assert_async` refuses a longer message even when the condition holds.
+_LONGEST_ASSERT_MESSAGE = 254
+
 
 class ShardedWeight:
     """One layer's shard, quantized on its way into the all-gather and wrapped on its way out.
@@ -42,6 +45,7 @@ class ShardedWeight:
         self._stamp: tuple[int, int, bool] | None = None
         self._gathered_in_eval = False  # since the amax was set
         self.cast_for_training = True  # the mode of the latest gather
+        self._disagreement = _disagreement_message(layer._label())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the layer is not managed by FSDP
@@ -102,12 +106,7 @@ class ShardedWeight:
         scheme, (rows, cols) = self.scheme, self.param._orig_size
         if self.needs_amax:
             factors = parts[-1]
-            torch._assert_async(
-                (factors == factors[0]).all(),
-                f"{self.layer._label()}: the ranks disagree on the weight's scale. The weight is "
-                "not finite, or was changed through .data after the optimizer step; "
-                "call update_scales(model) after such a change",
-            )
+            torch._assert_async((factors == factors[0]).all(), self._disagreement)
         if out is None:
             q = allocate(scheme, rows, cols, parts[0])
             q.data = parts[0].view(scheme.dtype)[:rows]
@@ -128,12 +127,28 @@ class ShardedWeight:
         return GatheredWeight(q, dtype), [q.scales] if scheme.swizzled else []
 
 
+def _disagreement_message(label: str) -> str:
+    """A label that is too long loses its middle: its ends name the block and the layer."""
+    advice = (
+        ": the ranks disagree on the weight's scale. It is not finite, or changed through .data; "
+        "call update_scales(model) after that"
+    )
+    encoded, room = label.encode(), _LONGEST_ASSERT_MESSAGE - len(advice)
+    if len(encoded) > room:
+        head = room // 3
+        tail = room - head - len("...")
+        label = (encoded[:head] + b"..." + encoded[-tail:]).decode(errors="ignore")
+    return label + advice
+
+
 def local_amaxes(weights: Sequence[ShardedWeight], device: torch.device) -> Tensor:
     """The amax of each weight's shard on this rank, in fp32; 0 for an empty or non-finite one."""
     shards = [weight.shard for weight in weights]
     shards = [shard if shard.numel() else shard.new_zeros(1) for shard in shards]
-    amaxes = torch.stack(torch._foreach_norm(shards, torch.inf))
-    return amaxes.to(device, torch.float32).nan_to_num_(0.0, 0.0)
+    amaxes = torch._foreach_norm(shards, torch.inf)
+    if len({amax.device for amax in amaxes}) > 1:  # only some units are offloaded
+        amaxes = tuple(amax.to(device) for amax in amaxes)
+    return torch.stack(amaxes).to(device, torch.float32).nan_to_num_(0.0, 0.0)
 
 
 def refresh(weights: Sequence[ShardedWeight]) -> None:

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -168,6 +169,22 @@ def test_an_unannounced_change_that_would_break_the_scale_raises():
     model.stem.weight.data.mul_(9)
     with pytest.raises(RuntimeError, match=r"'stem': the ranks disagree.*update_scales"):
         model(own_batch(0)[0])
+
+
+@pytest.mark.parametrize(
+    "middle", ["", "m" * 60, "m" * 300, "層" * 30, "x" + "層" * 90, "層" * 90 + "x"], ids=len
+)
+@on_ranks(2)
+def test_the_scale_check_fits_cudas_message_limit_and_names_the_layer(middle):
+    name = f"first{middle}_17_proj"
+    model = nn.ModuleDict({name: fully_shard(nn.Linear(32, 32), mesh=mesh())})
+    fp8train.convert(model, recipe_of())
+    with mock.patch.object(torch, "_assert_async", wraps=torch._assert_async) as check:
+        model[name](torch.ones(2, 32))
+    [(_, message)] = [call.args for call in check.call_args_list]
+    assert len(message.encode()) < 255
+    assert message.startswith("Fp8Linear 'first") and "_17_proj': the ranks disagree" in message
+    assert name in message or len(name.encode()) > 100
 
 
 @on_ranks(2)
