@@ -50,3 +50,35 @@ def test_the_manual_quotes_the_results(study):
     page = (ROOT / "docs" / "convergence.md").read_text(encoding="utf-8")
     for table in study("summary").tables():
         assert table.count("\n") > 2 and table in page
+
+
+@pytest.mark.parametrize(
+    ("products", "promote_every", "expected"),
+    [
+        # Beside 2**13 the last place is 1. Beside 2**14 it is 2, and truncation is towards 0.
+        ([2**13] + [1] * 31, None, 2**13 + 31),
+        ([2**14] + [1] * 31, None, 2**14),
+        ([2**14] + [-3] * 31, None, 2**14 - 62),
+        # The addends fit, but their sum of 2**14 + 3 loses its last bit.
+        ([2**13, 2**13, 3], None, 2**14 + 2),
+        # Small terms survive if an instruction sums them before the large one comes.
+        ([1] * 32 + [2**14], None, 2**14 + 32),
+        # The running sum swallows later terms, until a promotion starts it again.
+        ([2**14] + [1] * 255, None, 2**14),
+        ([2**14] + [1] * 255, 128, 2**14 + 128),
+        ([2**14] + [1] * 255, 32, 2**14 + 224),
+        ([0] * 64, None, 0),
+    ],
+)
+def test_the_accumulator_gives_values_worked_by_hand(study, products, promote_every, expected):
+    a, b = torch.tensor([products], dtype=torch.float32), torch.ones(2, len(products))
+    b[1] = -0.5
+    result = study("accumulator").accumulate(a, b, promote_every)
+    assert result.tolist() == [[expected, -expected / 2]]
+
+
+def test_the_accumulator_study_casts_with_the_delayed_recipes_margin(study):
+    x = torch.tensor([[2.0, -1.0, 0.51]])
+    codes, scale = study("accumulator").delayed_cast(x, "input")
+    assert codes.tolist() == [[224, -112, 56]] and scale == pytest.approx(2 / 224)
+    assert study("accumulator").delayed_cast(x, "grad")[0].max() == 57344 / 2
