@@ -6,10 +6,8 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils.checkpoint import (
-    checkpoint,
-    create_selective_checkpoint_contexts,
-)
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 from fp8train import attach, convert, fp8_state_dict
 from tests.modules.layer_support import train
@@ -112,15 +110,15 @@ def test_weights_that_arrive_within_the_trace_move_the_state_outside_the_graph()
     assert_same_state(fp8_state_dict(layer), fp8_state_dict(expected[1].up_proj))
 
 
-def test_selective_checkpointing_does_not_see_the_move():
-    def contexts():
-        return create_selective_checkpoint_contexts([torch.ops.aten._to_copy.default])
-
-    options = {"use_reentrant": False, "context_fn": contexts}
-    model, expected = (with_history(checkpointing=options) for _ in range(2))
-    train(leave_state_behind(model), [1])
-    train(expected, [1])
-    assert_same_state(everything(model), everything(expected))
+def test_a_call_on_fake_tensors_leaves_real_state():
+    model = with_history()
+    before = fp8_state_dict(model)
+    leave_state_behind(model).eval()
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        model(torch.empty(8, 32))
+    after = fp8_state_dict(model)
+    assert {type(tensor) for tensor in after.values()} == {torch.Tensor}
+    assert_same_state(after, before)
 
 
 def test_attach_moves_the_state():
