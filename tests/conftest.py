@@ -8,6 +8,8 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # In the interpreter it would take longer than the tests. Its own tests turn it on.
+    os.environ["FP8TRAIN_SELF_CHECK"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
@@ -15,6 +17,11 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Compiling for every GPU takes half of the suite's time, so one process starts with that."""
+    items.sort(key=lambda item: item.path.name != "test_machine_code.py")
 
 
 @pytest.fixture(autouse=True)
@@ -28,17 +35,28 @@ def _no_tuned_tiles(tmp_path_factory):
 
 
 @pytest.fixture
+def table(tmp_path, monkeypatch):
+    """Where this test's tuned GEMM table goes."""
+    from fp8train.kernels import choice
+
+    monkeypatch.setenv("FP8TRAIN_TILES", str(tmp_path / "tuned" / "tiles.json"))
+    (tmp_path / "tuned").mkdir()
+    choice.forget()
+    yield tmp_path / "tuned" / "tiles.json"
+    choice.forget()
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """The names of the Triton kernels that the test launches, in order."""
     pytest.importorskip("triton")
-    from fp8train.kernels.triton.history import update_gains
+    from fp8train.kernels.triton.launching import Launcher
 
-    names, kind = [], type(update_gains)
-    run = kind.run
+    names, run = [], Launcher.run
 
-    def recording(kernel, *args, **options):
-        names.append(kernel.fn.__name__)
-        return run(kernel, *args, **options)
+    def recording(launcher, on, args):
+        run(launcher, on, args)
+        names.append(launcher._kernel.fn.__name__)
 
-    monkeypatch.setattr(kind, "run", recording)
+    monkeypatch.setattr(Launcher, "run", recording)
     return names

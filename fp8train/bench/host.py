@@ -1,19 +1,19 @@
-"""What a layer costs the host: launches and Python time, on a stub driver that runs nothing."""
+"""What a layer costs the host: launches, and time up to the driver, for which a stub stands in."""
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from triton.runtime.jit import JITFunction
 
 from fp8train.bench.layers import forward_backward
 from fp8train.bench.timing import Row
-from fp8train.doctor.stub_driver import compiling_for
+from fp8train.doctor.stub_driver import absent_gpu, compiling_for
 from fp8train.kernels import triton as backend
-from fp8train.kernels.triton.runtime import TARGETS
+from fp8train.kernels.targets import TARGETS
 from fp8train.modules import Fp8Linear
 from fp8train.modules.stepping import casters_of
 
@@ -53,38 +53,35 @@ def model_update(layers: int) -> Callable[[], None]:
     return lambda: backend.update(slots)
 
 
-def _host_seconds(call: Callable[[], object]) -> tuple[float, float]:
-    """Per layer, the median time of a call, and how much of it goes when launches do nothing."""
-    run = JITFunction.run
-    whole: list[float] = []
-    without: list[float] = []
-    try:
-        for _ in range(200):
-            for launcher, samples in ((run, whole), (lambda *a, **k: None, without)):
-                JITFunction.run = launcher
-                began = time.perf_counter()
-                call()
-                samples.append((time.perf_counter() - began) / _DEPTH)
-    finally:
-        JITFunction.run = run
-    return statistics.median(whole), statistics.median(whole) - statistics.median(without)
+def _host_seconds(*calls: Callable[[], object]) -> list[float]:
+    """Per layer, each call's median time. They alternate, and each warms the caches for itself."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(300):
+        for call, kept in zip(calls, samples, strict=True):
+            call()
+            began = time.perf_counter()
+            call()
+            kept.append((time.perf_counter() - began) / _DEPTH)
+    return [statistics.median(kept) for kept in samples]
 
 
 def costs() -> list[Row]:
-    figures: list[tuple[str, float, str]] = []
+    """For a process of its own, which can use no real GPU afterwards."""
+    # Autograd looks for GPUs, and finds the stub.
+    warnings.filterwarnings("ignore", "CUDA initialization")
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
+    counted = {"delayed layer with bias": layer_call(bias=True)}
+    counted |= {f"scale update, {layers} layers": model_update(layers) for layers in (2, 200)}
     with compiling_for(TARGETS["sm_90"]) as kernels:
-        call = layer_call(bias=True)
-        figures.append(("delayed layer with bias", count_launches(call, kernels), "launches"))
-        for layers in (2, 200):
-            launches = count_launches(model_update(layers), kernels)
-            figures.append((f"scale update, {layers} layers", launches, "launches"))
-        whole, dispatch = _host_seconds(layer_call(False, _DEPTH))
+        rows: list[Row] = [
+            {"case": case, "value": count_launches(call, kernels), "unit": "launches"}
+            for case, call in counted.items()
+        ]
+    # One element, so that the CPU's own arithmetic takes no time.
     tiny = torch.zeros(1, 1, 1, requires_grad=True)
     chain = nn.Sequential(*(nn.Linear(1, 1, bias=False) for _ in range(_DEPTH)))
-    plain, _ = _host_seconds(forward_backward(chain, tiny, tiny.detach()))
-    figures += [
-        ("host time, forward plus backward", whole * 1e6, "µs"),
-        ("  of which Triton's dispatch", dispatch * 1e6, "µs"),
-        ("  an nn.Linear's", plain * 1e6, "µs"),
-    ]
-    return [{"case": case, "value": value, "unit": unit} for case, value, unit in figures]
+    with absent_gpu(TARGETS["sm_90"]):
+        calls = layer_call(False, _DEPTH), forward_backward(chain, tiny, tiny.detach())
+        ours, plain = _host_seconds(*calls)
+    seconds, note = {"ours": ours, "nn.Linear": plain}, f"{ours / plain:.2f} times its time"
+    return [*rows, {"case": "host time, forward plus backward", "seconds": seconds, "note": note}]

@@ -1,4 +1,4 @@
-"""Single kernels: GEMMs beside cuBLAS, and memory-bound kernels beside a copy of as many bytes."""
+"""The kernels that are bound by memory, each beside a copy of as many bytes."""
 
 import functools
 from collections.abc import Callable
@@ -8,36 +8,12 @@ import torch
 from torch import Tensor
 
 from fp8train.bench.timing import Row, Shape, baseline, compare
-from fp8train.doctor.gemm_checks import PAIRS, quantized
 from fp8train.formats import Scheme
 from fp8train.formats.elements import E4M3
-from fp8train.kernels import backends, cublas
-from fp8train.kernels.interface import Backend, Delayed, Epilogue, Producer
+from fp8train.kernels import backends
+from fp8train.kernels.interface import Backend, Delayed, Producer
 from fp8train.recipes import resolve
 from fp8train.recipes.state import new_counter, new_slot
-
-
-def gemm(device_name: str, shape: Shape, pair: str) -> list[Row]:
-    device, (first, second, fast) = torch.device(device_name), PAIRS[pair]
-    plain, dtype = baseline(device)
-    x, w = (torch.randn(rows, shape[1], device=device, dtype=dtype) for rows in shape[::2])
-    a, b = quantized(x, first, "auto"), quantized(w, second, "auto")
-    ours, epilogue = backends.resolve("auto", device), Epilogue(out_dtype=dtype)
-    contenders = {"ours": lambda: ours.matmul(a, b, fast, epilogue), plain: lambda: x @ w.t()}
-    note = cublas.why_unsupported(a, b) if device.type == "cuda" else "emulated"
-    if note is None:
-        # Prepared beforehand, so that only torch's own kernel is timed.
-        (left, left_scales), (right, right_scales) = (cublas.operand(q) for q in (a, b))
-        arguments = (left, right.t(), left_scales, right_scales.t())
-        peer = functools.partial(torch._scaled_mm, *arguments, out_dtype=dtype, use_fast_accum=fast)
-        try:
-            peer()
-            contenders["_scaled_mm"] = peer
-        except (RuntimeError, ValueError) as error:
-            note = f"torch._scaled_mm refused: {str(error).splitlines()[0]}"
-    seconds = compare(contenders, device, graphed=True)
-    note = f"{2 * shape[0] * shape[1] * shape[2] / seconds['ours'] / 1e12:.4g} TFLOPS; {note or ''}"
-    return [{"case": f"GEMM {pair}", "shape": shape, "seconds": seconds, "note": note.strip("; ")}]
 
 
 def _bytes(value: Any) -> int:
@@ -48,12 +24,12 @@ def _bytes(value: Any) -> int:
     return sum(map(_bytes, value)) if isinstance(value, tuple | list) else 0
 
 
-def _beside_copy(case: str, call: Callable[[], object], read: Any, graphed: bool = True) -> Row:
-    """The copy moves what `call` must: `read`, and its result."""
-    moved, device = _bytes(read) + _bytes(call()), read[0].device
+def _beside_copy(case: str, call: Callable[[], object], read: Any, written: Any = None) -> Row:
+    """The copy moves what `call` must: `read`, and `written` or else its result."""
+    moved, device = _bytes(read) + _bytes(written or call()), read[0].device
     source = torch.zeros(moved // 2, dtype=torch.uint8, device=device)
     target = torch.empty_like(source)
-    seconds = compare({"ours": call, "copy": lambda: target.copy_(source)}, device, graphed)
+    seconds = compare({"ours": call, "copy": lambda: target.copy_(source)}, device, graphed=True)
     note = f"{moved / seconds['ours'] / 1e9:.4g} GB/s"
     return {"case": case, "shape": tuple(read[0].shape), "seconds": seconds, "note": note}
 
@@ -87,11 +63,18 @@ def swizzle(device_name: str, shape: Shape) -> list[Row]:
         (shape[0], -(-shape[1] // 32)),
     )
     scales = [torch.randint(256, size, dtype=torch.uint8, device=device_name) for _ in range(64)]
+    calls: dict[str, Callable[[], object]] = {
+        "swizzle 64": lambda: backend.swizzle(scales),
+        "unswizzle 64": lambda: backend.unswizzle(flats, [size] * 64),
+    }
     flats = backend.swizzle(scales)
-    return [
-        _beside_copy("swizzle 64", lambda: backend.swizzle(scales), scales, False),
-        _beside_copy("unswizzle 64", lambda: backend.unswizzle(flats, [size] * 64), scales, False),
-    ]
+    scales = backend.unswizzle(flats, [size] * 64)
+    if device_name == "cuda":
+        from fp8train.kernels.triton.swizzling import mover
+
+        # A graph cannot hold the upload of the table of addresses, so that is done beforehand.
+        calls = {name: mover(scales, flats, name == "swizzle 64") for name in calls}
+    return [_beside_copy(name, call, scales, flats) for name, call in calls.items()]
 
 
 def transpose(device_name: str, shape: Shape) -> list[Row]:

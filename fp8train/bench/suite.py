@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from fp8train.bench.timing import Row, Shape
 from fp8train.doctor import machine
-from fp8train.doctor.gemm_checks import PAIRS
 from fp8train.doctor.plans import select
 from fp8train.doctor.runner import Job, run_jobs
+from fp8train.recipes.base import GEMMS
 from fp8train.recipes.names import RECIPES
 
 # Llama-3-8B's q and o, k and v, gate and up, and down, at 16,384 tokens.
@@ -28,22 +28,23 @@ class Target(NamedTuple):
 
 
 TARGETS = (
-    Target("GEMM tensor", "_scaled_mm", 0.97),
-    Target("GEMM row", "_scaled_mm", 0.97),
+    *(
+        Target(f"GEMM {r} {gemm}", "_scaled_mm", 0.97)
+        for r in ("delayed", "rowwise")
+        for gemm in GEMMS
+    ),
     Target("GEMM blockwise", "_scaled_mm", 0.95),
     Target("cast delayed", "copy", 0.85),
-    *(Target(f"cast {name}", "copy", 0.80) for name in ("rowwise", "blockwise", "mxfp8", "nvfp4")),
-    Target("swizzle", "copy", 0.80),
-    Target("unswizzle", "copy", 0.80),
-    Target("layer delayed", "unguarded", 0.98),
-    Target("layer delayed", "bf16", 1.7),
-    Target("layer delayed", "torchao", 1.0),
-    Target("Llama block", "bf16", 1.35),
+    *(Target(f"cast {name}", "copy", 0.80) for name in RECIPES if name != "delayed"),
+    Target("layer delayed", "bf16", 1.4),
+    Target("layer delayed", "torchao", 1.1),
+    Target("Llama block", "bf16", 1.3),
+    Target("host time", "nn.Linear", 1 / 5),
 )
 
 
 def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
-    """The most telling first, and last those that wait for torch.compile, in case time runs out."""
+    """In case time runs out: first the default recipe, then the other targets, then the rest."""
     whole = shapes is None
     shapes = shapes or (LLAMA_SHAPES if device == "cuda" else CPU_SHAPES)
     inputs = list({shape[:2]: shape for shape in shapes}.values())
@@ -51,24 +52,33 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
     def each(name: str, function: str, sizes: Sequence[Shape], *rest: str) -> list[Job]:
         return [Job(name, f"fp8train.bench.{function}", (device, size, *rest)) for size in sizes]
 
-    listed = each("layer delayed", "layers:layer", shapes, "delayed")
-    for pair in PAIRS:
-        listed += each(f"GEMM {pair}", "kernels:gemm", shapes, pair)
-    for recipe in RECIPES:
-        listed += each(f"cast {recipe}", "kernels:cast", inputs, recipe)
-    for recipe in list(RECIPES)[1:]:
+    def kernels(recipe: str) -> list[Job]:
+        casts = each(f"cast {recipe}", "kernels:cast", inputs, recipe)
+        # "current" has the GEMMs of "delayed".
+        return (
+            each(f"GEMM {recipe}", "gemms:layer_gemms", shapes, recipe) * (recipe != "current")
+            + casts
+        )
+
+    default, *others = RECIPES
+    listed = each(f"layer {default}", "layers:layer", shapes, default) + kernels(default)
+    listed += each("layer beside torchao", "layers:beside_torchao", shapes)
+    if whole:
+        size = (4, 4096, 4096) if device == "cuda" else (2, 128, 512)
+        listed.append(Job("Llama block", "fp8train.bench.layers:block", (device, *size)))
+    for recipe in others:
+        listed += kernels(recipe)
+    for recipe in others:
         listed += each(f"layer {recipe}", "layers:layer", shapes, recipe)
     if device == "cuda":
         listed += each("layer beside cublas", "layers:beside_cublas", shapes)
     if whole:
         for name in ("swizzle", "transpose", "norm", "swiglu", "update"):
             listed += each(name, f"kernels:{name}", inputs[-1:])
-        if machine.version("triton"):
-            listed.append(Job("host", "fp8train.bench.host:costs"))
         listed.append(Job("memory", "fp8train.bench.memory:costs"))
-        size = (4, 4096, 4096) if device == "cuda" else (2, 128, 512)
-        listed.append(Job("Llama block", "fp8train.bench.layers:block", (device, *size)))
-    return listed + each("layer beside torchao", "layers:beside_torchao", shapes)
+        if machine.version("triton"):
+            listed.append(Job("host", "fp8train.bench.host:costs", alone=True))
+    return listed
 
 
 def run(shapes: Sequence[Shape] | None, only: str | None, seconds: float) -> Iterator[Row]:

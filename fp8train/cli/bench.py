@@ -1,12 +1,14 @@
 """`fp8train bench`: time the kernels and a layer beside their peers, or tune the tiles."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
 from fp8train.bench import suite
 from fp8train.bench.timing import Row, Shape
 from fp8train.doctor import machine
 from fp8train.doctor.runner import write_json
+from fp8train.kernels import tiles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", metavar="TEXT", help="run the cases whose name contains TEXT")
     parser.add_argument("--json", metavar="FILE", type=Path, help="also write the results here")
     parser.add_argument("--seconds", type=float, default=450, help="time limit (default: 450)")
-    parser.add_argument("--tune", action="store_true", help="sweep GEMM tiles, and keep the best")
+    parser.add_argument(
+        "--tune", action="store_true", help="time our GEMM tiles and cuBLAS, and keep the winners"
+    )
 
 
 def _shape(text: str) -> Shape:
@@ -31,22 +35,30 @@ def _shape(text: str) -> Shape:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.tune:
-        return _tune(args)
+    stream = _tuning(args) if args.tune else suite.run(args.shape, args.only, args.seconds)
     facts = machine.describe()
     for key, value in facts.items():
         print(f"{key}: {value}")
     rows: list[Row] = []
-    record = {"machine": facts, "rows": rows}
+    record: dict[str, object] = {"machine": facts, "rows": rows}
     write_json(args.json, record)
-    print(
-        f"\n{'case':34}{'shape':18}{'ours':>12}  speed beside each peer (above 1: ours is faster)"
+    scored = machine.device().type == "cuda" and not (args.shape or args.tune)
+    heading = (
+        f"{'case':34}{'shape':18}{'ours':>12}  speed beside each peer (above 1: ours is faster)"
     )
-    for row in suite.run(args.shape, args.only, args.seconds):
+    print("" if args.tune else f"\n{heading}")
+    for row in stream:
         rows.append(row)
+        if scored:
+            record["targets"] = [
+                {**target._asdict(), "result": mean, "rows": count}
+                for target, mean, count in suite.score(rows)
+            ]
         write_json(args.json, record)
-        print(_line(row), flush=True)
-    if machine.device().type == "cuda" and not args.shape:
+        print(_tuning_line(row) if args.tune else _line(row), flush=True)
+    if args.tune:
+        print(f"Later runs read the table from {tiles.user_path()}.")
+    if scored:
         print("\nTargets for an H100, as geometric means:")
         for target, mean, count in suite.score(rows):
             result = "not measured" if mean is None else f"{mean:.2f}× over {count} rows"
@@ -70,15 +82,15 @@ def _line(row: Row) -> str:
     return f"{row['case']:34}{shape:18}{ours:>12}  {', '.join(filter(None, parts))}".rstrip()
 
 
-def _tune(args: argparse.Namespace) -> int:
-    if args.shape or args.only or args.json:
-        raise ValueError("--tune takes none of --shape, --only and --json")
+def _tuning_line(row: Row) -> str:
+    return f"{row['case']}: " + (f"FAILED, {row['error']}" if "error" in row else row["note"])
+
+
+def _tuning(args: argparse.Namespace) -> Iterator[Row]:
+    if args.shape:
+        raise ValueError("--tune takes no --shape: it times shapes of its own")
     if machine.device().type != "cuda":
         raise RuntimeError("--tune needs a GPU with FP8 (sm_89 or later), and Triton")
     from fp8train.bench import tuning
-    from fp8train.kernels.triton import tiles
 
-    for line in tuning.sweep("cuda", args.seconds):
-        print(line, flush=True)
-    print(f"The kernels read tuned tiles from {tiles.user_path()}.")
-    return 0
+    return tuning.sweep("cuda", args.seconds, args.only)

@@ -7,13 +7,14 @@ from typing import Any
 
 from fp8train.doctor import machine, plans
 from fp8train.doctor.runner import write_json
+from fp8train.kernels.targets import TARGETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         type=str.lower,
-        choices=plans.TARGETS,
+        choices=list(TARGETS),
         help="compile for this GPU, which need not be present, and check the machine code",
     )
     parser.add_argument("--only", metavar="TEXT", help="run the checks whose name contains TEXT")
@@ -35,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
     write_json(args.json, record)
     if args.target:
         print(f"\nCompiling for {args.target}. Nothing runs.")
-        print(f"{'':8}{'launch':28}{'kernel':20}{'registers':>9}{'spills':>7}{'shared':>8}")
+        resources = "registers spills  shared  instructions/element"
+        print(f"{'':8}{'launch':30}{'kernel':20}{resources}")
         stream = plans.check_machine_code(args.target, args.only, args.seconds)
     else:
         where = "on the GPU" if machine.device().type == "cuda" else "in Triton's interpreter"
@@ -52,5 +54,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _line(finding: dict[str, Any]) -> str:
     resources = "{kernel:20}{registers:9}{spill_bytes:7}{shared_bytes:8}  "
-    layout = "{status:8}{name:28}" + (resources if "kernel" in finding else "") + "{detail}"
+    resources += f"{finding.get('instructions_per_element') or '':>5}  "
+    layout = "{status:8}{name:30}" + (resources if "kernel" in finding else "") + "{detail}"
     return layout.format_map(finding).rstrip()

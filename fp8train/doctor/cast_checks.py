@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8train.doctor.compare import Poisoned, same_bits, same_quantized, within
 from fp8train.formats import Scheme
 from fp8train.formats.elements import E4M3, FLOAT_DTYPES, decode
 from fp8train.kernels import backends, reference
+from fp8train.kernels.compare import Poisoned, same_bits, same_quantized, within
 from fp8train.kernels.interface import Delayed, Producer
 from fp8train.recipes import RecipeLike, resolve
 from fp8train.recipes.state import new_counter, new_slot

@@ -13,25 +13,36 @@ Check = Callable[[torch.device], str | None]
 
 
 def _all_checks() -> dict[str, Check]:
+    """What the default recipe needs comes first, in case time runs out."""
     bind = functools.partial
     checks: dict[str, Check] = {"rounding": cast_checks.rounding}
-    for pair in gemm_checks.PAIRS:
-        checks[f"GEMM {pair}"] = bind(gemm_checks.gemm, pair=pair)
-    for name in RECIPES:
+
+    def add_recipe(name: str) -> None:
         # Only NVFP4 quantizes an input differently from both of the others.
         for role in ("weight", "grad", *["input"] * (name == "nvfp4")):
             checks[f"cast {name} {role}"] = bind(cast_checks.casts, recipe=name, role=role)
-    checks |= {
-        "cast layouts": cast_checks.layouts,
-        "GEMM promotion": gemm_checks.promotion,
-        "GEMM epilogues": gemm_checks.epilogues,
-        "swizzle and transpose": cast_checks.scale_layouts,
-        "scale update": cast_checks.scale_update,
-        "norms and SwiGLU": cast_checks.producers,
-    }
-    for name in RECIPES:
         checks[f"layer {name}"] = bind(layer_checks.tracks_reference, recipe=name)
         checks[f"CUDA graph {name}"] = bind(layer_checks.cuda_graph, recipe=name)
+
+    default, *others = RECIPES
+    gemms = [(f"GEMM {pair}", bind(gemm_checks.gemm, pair=pair)) for pair in gemm_checks.PAIRS]
+    checks.update(gemms[:2])
+    add_recipe(default)
+    checks |= {
+        "self-check": layer_checks.self_check,
+        "GEMM promotion": gemm_checks.promotion,
+        "scale update": cast_checks.scale_update,
+        "norms and SwiGLU": cast_checks.producers,
+        "cast layouts": cast_checks.layouts,
+        **dict(gemms[2:]),
+    }
+    for name in others:
+        add_recipe(name)
+    checks |= {
+        "GEMM specialized": gemm_checks.specialized,
+        "GEMM epilogues": gemm_checks.epilogues,
+        "swizzle and transpose": cast_checks.scale_layouts,
+    }
     for pair in gemm_checks.PAIRS:
         checks[f"cublas {pair}"] = bind(gemm_checks.gemm, pair=pair, backend="cublas")
     return checks

@@ -6,13 +6,17 @@ from typing import Any
 
 import torch
 
-from fp8train.doctor.machine_code import disassemble
+from fp8train.doctor import sass
+from fp8train.doctor.gemm_checks import CHUNK, Matmul, specialized_entry, with_entry
+from fp8train.doctor.machine_code import MachineCode, disassemble
 from fp8train.doctor.stub_driver import compiling_for
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.elements import E4M3
 from fp8train.kernels import triton as backend
+from fp8train.kernels.bounds import PROMOTION_DEPTH
 from fp8train.kernels.interface import Delayed, Epilogue, Producer, allocate
-from fp8train.kernels.triton.runtime import TARGETS
+from fp8train.kernels.targets import TARGETS
+from fp8train.kernels.triton import cast_block, cast_row, cast_tensor, nvfp4_tiles
 from fp8train.recipes import resolve
 from fp8train.recipes.state import new_counter, new_slot
 
@@ -44,24 +48,33 @@ def _cast(
 
 
 def _gemm(
-    a: Scheme, b: Scheme, fast: bool, epilogue: Epilogue, shape: tuple[int, int, int] = (SIZE,) * 3
+    a: Scheme,
+    b: Scheme,
+    promote_every: int,
+    epilogue: Epilogue,
+    shape: tuple[int, int, int] = (SIZE,) * 3,
+    matmul: Matmul = backend.matmul,
 ) -> None:
     rows, depth, cols = shape
     like = _matrix(1, 1)
-    backend.matmul(allocate(a, rows, depth, like), allocate(b, cols, depth, like), fast, epilogue)
+    matmul(allocate(a, rows, depth, like), allocate(b, cols, depth, like), promote_every, epilogue)
+
+
+def _cast_needs(recipe: str) -> list[str]:
+    return _WIDE + ["wide shared stores"] * bool(resolve(recipe).scheme("input").block_cols)
 
 
 def _casts(arch: int) -> Iterator[tuple[str, Launch]]:
     x, vector, moments = _matrix(), _matrix()[0], _matrix(1, SIZE, torch.float32)[0]
     wide = {"": _WIDE}
     for recipe in ("delayed", "current", "rowwise", "blockwise", "mxfp8"):
-        features = {"": _WIDE + ["inf check"] * (recipe in ("delayed", "current"))}
+        features = {"": _cast_needs(recipe) + ["inf check"] * (recipe in ("delayed", "current"))}
         yield f"cast {recipe} grad", (functools.partial(_cast, recipe, "grad", x), features)
     # Master weights are often fp32, and the compiler lays those tiles out differently.
     master = _matrix(dtype=torch.float32)
     for recipe in ("delayed", "rowwise", "blockwise", "mxfp8", "nvfp4"):
         launch = functools.partial(_cast, recipe, "weight", master)
-        yield f"cast {recipe} fp32 weight", (launch, wide)
+        yield f"cast {recipe} fp32 weight", (launch, {"": _cast_needs(recipe)})
     yield "cast transposed fp32 weight", (lambda: _cast("delayed", "weight", master.t()), wide)
     yield "cast unguarded", (lambda: _cast({"guard": False}, "input", x), wide)
     yield "cast mxfp8 ragged", (lambda: _cast("mxfp8", "input", _matrix(SIZE, 1001)), {})
@@ -70,7 +83,7 @@ def _casts(arch: int) -> Iterator[tuple[str, Launch]]:
         native = ["FP4 conversion"] * (arch >= 100 and role != "grad")
         yield (
             f"cast nvfp4 {role}",
-            (functools.partial(_cast, "nvfp4", role, x), {"": _WIDE + native}),
+            (functools.partial(_cast, "nvfp4", role, x), {"": _cast_needs("nvfp4") + native}),
         )
     for producer in (
         Producer("norm", (moments, moments, vector, vector)),
@@ -92,45 +105,73 @@ def _casts(arch: int) -> Iterator[tuple[str, Launch]]:
 
 def _gemms(arch: int) -> Iterator[tuple[str, Launch]]:
     loads = ["TMA loads", "TMA stores"] if arch >= 90 else _WIDE
-    fp8 = {"": ["FP8 MMA", *loads]}
-    promoted = {"": fp8[""] + ["promotion"] * (arch < 100)}
+    fp8, promotes, in_flight = ["FP8 MMA", *loads], ["promotion"], ["MMAs in flight"] * (arch == 90)
+    if arch >= 100:
+        promotes = []
+    fast, chunked = {"": fp8 + in_flight}, {"": fp8 + promotes + in_flight}
+    promoted, blockwise = {"": fp8 + promotes}, {"": fp8}
     tensor, grad, row = Scheme("tensor"), Scheme("tensor", "e5m2"), Scheme("row")
     strip, square = Scheme("block"), Scheme("block", block_rows=128)
     one, small = torch.ones(1, dtype=torch.float32, device=_CPU), (256, SIZE, 256)
     plain, biased, wide = Epilogue(), Epilogue(_matrix()[0]), Epilogue(out_dtype=torch.float32)
+    short = PROMOTION_DEPTH
 
-    def gemm(*arguments: Any) -> Callable[[], None]:
-        return functools.partial(_gemm, *arguments)
+    def gemm(*arguments: Any, **options: Any) -> Callable[[], None]:
+        return functools.partial(_gemm, *arguments, **options)
 
-    yield "GEMM tensor fast", (gemm(tensor, tensor, True, biased), fp8)
-    yield "GEMM tensor promoted", (gemm(grad, tensor, False, plain), promoted)
-    yield "GEMM tensor fp32 out", (gemm(grad, tensor, False, wide), promoted)
-    yield "GEMM tensor fast fp32 out", (gemm(tensor, tensor, True, wide), fp8)
-    yield "GEMM tensor FP8 out", (gemm(tensor, grad, True, Epilogue(None, one, one, E4M3)), fp8)
-    yield "GEMM tensor small", (gemm(grad, tensor, False, plain, small), promoted)
-    yield "GEMM row fast", (gemm(row, row, True, biased), fp8)
-    yield "GEMM row promoted", (gemm(row, row, False, plain), promoted)
-    yield "GEMM blockwise 128×128", (gemm(strip, square, False, biased), fp8)
-    yield "GEMM blockwise 1×128", (gemm(strip, strip, False, wide), fp8)
-    yield "GEMM blockwise small", (gemm(strip, square, False, plain, small), fp8)
-    ragged = {"": ["FP8 MMA", loads[0]]}
-    yield "GEMM ragged N", (gemm(tensor, tensor, True, plain, (SIZE, SIZE, SIZE + 1)), ragged)
-    yield "GEMM 1×1×1", (gemm(row, tensor, False, plain, (1, 1, 1)), ragged)
+    yield "GEMM tensor fast", (gemm(tensor, tensor, 0, biased), fast)
+    yield "GEMM tensor chunked", (gemm(grad, tensor, CHUNK, plain), chunked)
+    yield "GEMM tensor chunked fp32 out", (gemm(grad, tensor, CHUNK, wide), chunked)
+    yield "GEMM tensor chunked small", (gemm(grad, tensor, CHUNK, plain, small), chunked)
+    yield "GEMM tensor short fp32 out", (gemm(grad, tensor, CHUNK, wide, (SIZE, CHUNK, SIZE)), fast)
+    yield "GEMM tensor promoted", (gemm(grad, tensor, short, plain), promoted)
+    yield "GEMM tensor promoted small", (gemm(grad, tensor, short, wide, small), promoted)
+    yield "GEMM tensor FP8 out", (gemm(tensor, grad, 0, Epilogue(None, one, one, E4M3)), fast)
+    yield "GEMM row fast", (gemm(row, row, 0, biased), fast)
+    yield "GEMM row chunked", (gemm(row, row, CHUNK, plain), chunked)
+    yield "GEMM row promoted", (gemm(row, row, short, plain), promoted)
+    yield "GEMM blockwise 128×128", (gemm(strip, square, short, biased), blockwise)
+    yield "GEMM blockwise 1×128", (gemm(strip, strip, short, wide), blockwise)
+    yield "GEMM blockwise small", (gemm(strip, square, short, plain, small), blockwise)
+    if arch == 90:
+        matmul, needs = with_entry(specialized_entry()), {"": [*fp8, "specialized warps"]}
+        yield "GEMM specialized 128×128", (gemm(strip, square, short, biased, matmul=matmul), needs)
+        yield "GEMM specialized 1×128", (gemm(strip, strip, short, wide, matmul=matmul), needs)
+    ragged, odd_shape = {"": ["FP8 MMA", loads[0], *in_flight]}, (SIZE, SIZE, SIZE + 1)
+    yield "GEMM ragged N", (gemm(tensor, tensor, 0, plain, odd_shape), ragged)
+    yield "GEMM ragged N chunked", (gemm(grad, tensor, CHUNK, wide, odd_shape), ragged)
+    yield "GEMM 1×1×1", (gemm(row, tensor, short, plain, (1, 1, 1)), ragged)
     odd = QuantizedTensor(_matrix(SIZE, 1001, E4M3), one, tensor, (SIZE, 1001))
-    yield "GEMM ragged K", (lambda: backend.matmul(odd, odd, False, plain), {"": ["FP8 MMA"]})
+    yield "GEMM ragged K", (lambda: backend.matmul(odd, odd, short, plain), {"": ["FP8 MMA"]})
     for name in ("mxfp8", "nvfp4"):
         scheme = resolve(name).scheme("input")
         native = {"": ["block-scale MMA", *loads]}
-        decoded = {"decode_blocks": _WIDE, "gemm_dense": ["bf16 MMA", *loads]}
+        decoded = {"decode_blocks": _WIDE, "gemm_dense": ["bf16 MMA", *loads, *in_flight]}
         features = native if arch >= 100 else decoded
-        yield f"GEMM {name}", (gemm(scheme, scheme, False, biased), features)
-        yield f"GEMM {name} small fp32 out", (gemm(scheme, scheme, False, wide, small), features)
+        yield f"GEMM {name}", (gemm(scheme, scheme, short, biased), features)
+        yield f"GEMM {name} small fp32 out", (gemm(scheme, scheme, short, wide, small), features)
 
 
 @functools.cache
 def launches(target: str) -> dict[str, Launch]:
     arch = TARGETS[target].arch
     return dict([*_gemms(arch), *_casts(arch)])
+
+
+def _instructions_per_element(kernel: Any, code: MachineCode) -> float | None:
+    """For a cast, which reaches its memory's bandwidth only if this is low. None for others."""
+    threads = 32 * kernel.metadata.num_warps
+    tiles = {
+        "cast_tensor": cast_tensor.ROWS.value * cast_tensor.COLS.value,
+        "cast_row": cast_row.ROWS.value * cast_row.COLS.value,
+        "row_amaxes": cast_row.ROWS.value * cast_row.COLS.value,
+        "cast_block": threads * cast_block.PATCH.value**2,
+        "cast_nvfp4": nvfp4_tiles.TILE.value**2,
+    }
+    elements = tiles.get(code.name.removesuffix("_first").removesuffix("_second"))
+    return elements and round(
+        sass.instructions_per_tile(sass.parse(code.text)) * threads / elements, 1
+    )
 
 
 def inspect_launch(target: str, name: str) -> list[dict[str, Any]]:
@@ -148,6 +189,7 @@ def inspect_launch(target: str, name: str) -> list[dict[str, Any]]:
                 "registers": code.registers,
                 "spill_bytes": code.spill_bytes,
                 "shared_bytes": code.shared_bytes,
+                "instructions_per_element": _instructions_per_element(kernel, code),
                 "features": [need for need in needed if code.has(need, TARGETS[target].arch)],
                 "faults": code.faults(TARGETS[target], needed),
             }

@@ -1,33 +1,64 @@
 """The GEMMs against fp64 on the same operands."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from fp8train.doctor.cast_checks import repeats
-from fp8train.doctor.compare import Mismatch, Poisoned, same_bits, within
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.elements import E4M3, E5M2
-from fp8train.kernels import backends, cublas, reference, scaled_mm
-from fp8train.kernels.bounds import error_bound
+from fp8train.kernels import backends, choice, cublas, scaled_mm
+from fp8train.kernels.bounds import PROMOTION_DEPTH, error_bound
+from fp8train.kernels.compare import Mismatch, Poisoned, same_bits, within
 from fp8train.kernels.interface import Epilogue
+from fp8train.kernels.samples import Samples
+from fp8train.kernels.self_check import copy_to
+from fp8train.kernels.tiles import SPECIALIZED, Entry
+from fp8train.recipes import DelayedScaling
 
-_TENSOR, _STRIP, _ROW = Scheme("tensor"), Scheme("block", power_of_two=True), Scheme("row")
+Matmul = Callable[[QuantizedTensor, QuantizedTensor, int, Epilogue], Tensor]
+
+_TENSOR, _GRAD, _ROW = Scheme("tensor"), Scheme("tensor", "e5m2"), Scheme("row")
+_STRIP, _SQUARE = (Scheme("block", block_rows=rows, power_of_two=True) for rows in (1, 128))
 _NVFP4 = Scheme("nvfp4", "e2m1")
-# The operands' schemes, and whether accumulation is fast.
+CHUNK = DelayedScaling.promote_every
+# The operands' schemes, and the interval of promotion.
 PAIRS = {
-    "tensor fast": (_TENSOR, _TENSOR, True),
-    "tensor promoted": (Scheme("tensor", "e5m2"), _TENSOR, False),
-    "row fast": (_ROW, _ROW, True),
-    "row promoted": (_ROW, _ROW, False),
-    "blockwise 128×128": (_STRIP, Scheme("block", block_rows=128, power_of_two=True), False),
-    "blockwise 1×128": (_STRIP, _STRIP, False),
-    "mxfp8": (Scheme("mxfp8"), Scheme("mxfp8"), False),
-    "nvfp4": (_NVFP4, _NVFP4, False),
+    "tensor fast": (_TENSOR, _TENSOR, 0),
+    "tensor chunked": (_GRAD, _TENSOR, CHUNK),
+    "tensor promoted": (_GRAD, _TENSOR, PROMOTION_DEPTH),
+    "row fast": (_ROW, _ROW, 0),
+    "row chunked": (_ROW, _ROW, CHUNK),
+    "row promoted": (_ROW, _ROW, PROMOTION_DEPTH),
+    "blockwise 128×128": (_STRIP, _SQUARE, PROMOTION_DEPTH),
+    "blockwise 1×128": (_STRIP, _STRIP, PROMOTION_DEPTH),
+    "mxfp8": (Scheme("mxfp8"), Scheme("mxfp8"), PROMOTION_DEPTH),
+    "nvfp4": (_NVFP4, _NVFP4, PROMOTION_DEPTH),
 }
 
 
+def with_entry(entry: Entry) -> Matmul:
+    """Our own GEMM as it would run with `entry` in the table. It has no self-check."""
+    from fp8train.kernels.triton import gemms, runtime
+
+    def matmul(a: QuantizedTensor, b: QuantizedTensor, interval: int, epilogue: Epilogue) -> Tensor:
+        product = choice.Product(*choice.describe(a, b, interval, epilogue))
+        chosen = choice.from_entry(product, runtime.target_of(a.data), "large", entry)
+        return gemms.multiply(a, b, chosen, epilogue)
+
+    return matmul
+
+
+def specialized_entry() -> Entry:
+    import triton
+
+    return Entry(SPECIALIZED._replace(warps=8, stages=3), SPECIALIZED, triton=triton.__version__)
+
+
 def quantized(x: Tensor, scheme: Scheme, backend: str = "reference") -> QuantizedTensor:
-    q = backends.resolve(backend, x.device).cast(x, scheme, None, None, None, None, None).rowwise
+    counter = x.new_zeros(1, dtype=torch.int64)
+    q = backends.resolve(backend, x.device).cast(x, scheme, None, None, counter, None, None).rowwise
     assert q is not None
     return q
 
@@ -45,72 +76,66 @@ def _varied(rows: int, cols: int, device: torch.device) -> Tensor:
     return (torch.randn(rows, cols) * spread.repeat_interleave(16, 1)[:, :cols]).to(device)
 
 
-def compare_product(
-    a: QuantizedTensor, b: QuantizedTensor, fast: bool, epilogue: Epilogue, backend: str
-) -> None:
-    device = a.data.device
-    on_tensor_cores = device.type == "cuda" and backend != "reference"
-    mode = ("fast" if fast else "promoted") if on_tensor_cores else "fp32"
-    what = f"{backend} {list(a.shape)} by {list(b.shape)} to {epilogue.out_dtype}"
-    with Poisoned():
-        runs = [
-            backends.resolve(backend, device).matmul(a, b, fast, epilogue)
-            for _ in range(repeats(device))
-        ]
-    bias, dtype = epilogue.bias, epilogue.out_dtype
-    within(what, runs[0], *error_bound(a.dequantize(), b.dequantize(), bias, mode, dtype))
-    for again in runs[1:]:
-        same_bits(f"{what}, repeated", again, runs[0])
-
-
 def gemm(device: torch.device, pair: str, backend: str = "triton") -> str | None:
     """Returns a reason if the backend does not offer the pair here."""
-    first, second, fast = PAIRS[pair]
-    for index, (rows, depth, cols) in enumerate(_shapes(device)):
-        a = quantized(_varied(rows, depth, device), first)
-        b = quantized(_varied(cols, depth, device), second)
-        if backend == "cublas" and (reason := cublas.why_unsupported(a, b)):
-            return reason
-        bias = torch.randn(cols).to(device, torch.bfloat16)
-        epilogue = Epilogue(out_dtype=torch.float32) if index else Epilogue(bias)
-        compare_product(a, b, fast, epilogue, backend)
-
-        # The worst-case bound is wide on a GPU. Sums of small integers under power-of-two scales
-        # are exact in any accumulator, so here one wrong element or scale cannot hide.
-        a, b = integers(rows, depth, first, device), integers(cols, depth, second, device)
-        bias = torch.randint(-4, 5, (cols,)).to(device, torch.bfloat16)
-        epilogue = epilogue if index else Epilogue(bias)
-        got = backends.resolve(backend, device).matmul(a, b, fast, epilogue)
-        exact, _ = error_bound(a.dequantize(), b.dequantize(), epilogue.bias, "fp32", torch.float32)
-        within(f"{backend} integers {[rows, depth, cols]}", got, exact.to(got.dtype), 0.0)
+    first, second, _ = PAIRS[pair]
+    if backend == "cublas" and (
+        why := cublas.why_unsupported(first, second, cublas.arch_of(device))
+    ):
+        return why
+    compare_products(device, pair, backends.resolve(backend, device).matmul)
     return None
 
 
-def integers(rows: int, cols: int, scheme: Scheme, device: torch.device) -> QuantizedTensor:
-    """Elements of -1, 0 or 1 under scales of 1 or 2."""
-    q = quantized(torch.zeros(rows, cols), scheme)
-    values = torch.randint(-1, 2, (rows, q.data.shape[1] * (2 if scheme.element == "e2m1" else 1)))
-    values[:, cols:] = 0
-    if scheme.element == "e2m1":
-        codes = (2 * values.abs() + 8 * (values < 0)).to(torch.uint8)
-        data = codes[:, 0::2] | codes[:, 1::2] << 4
-    else:
-        data = values.float().to(scheme.dtype)
-    doubled = torch.randint(0, 2, scheme.scale_shape(rows, cols))
-    scales = (doubled + 127 if scheme.kind == "mxfp8" else doubled + 1.0).to(scheme.scale_dtype)
-    scales = reference.swizzle([scales])[0] if scheme.swizzled else scales
-    gain = None if q.global_gain is None else torch.full((1,), 0.5, device=device)
-    return QuantizedTensor(data.to(device), scales.to(device), scheme, q.shape, gain)
+def specialized(device: torch.device) -> str | None:
+    """The warp-specialized GEMM, which runs only where tuning has found it faster."""
+    if device.type == "cuda" and cublas.arch_of(device) != 90:
+        return "needs sm_90"
+    for pair in ("blockwise 128×128", "blockwise 1×128"):
+        compare_products(device, pair, with_entry(specialized_entry()))
+    return None
+
+
+def compare_products(device: torch.device, pair: str, matmul: Matmul) -> None:
+    first, second, interval = PAIRS[pair]
+    mode = ("promoted" if interval else "fast") if device.type == "cuda" else "fp32"
+    samples = Samples()
+    for index, (rows, depth, cols) in enumerate(_shapes(device)):
+        depth += interval if interval > PROMOTION_DEPTH else 0  # or it would be one short chunk
+        dtype = torch.float32 if index else torch.bfloat16
+        what = f"{pair} {[rows, depth, cols]} to {dtype}"
+        a = quantized(_varied(rows, depth, device), first)
+        b = quantized(_varied(cols, depth, device), second)
+        bias = None if index else torch.randn(cols).to(device, dtype)
+        epilogue = Epilogue(bias, out_dtype=dtype)
+        with Poisoned():
+            runs = [matmul(a, b, interval, epilogue) for _ in range(repeats(device))]
+        bound = error_bound(a.dequantize(), b.dequantize(), bias, mode, dtype, interval)
+        within(what, runs[0], *bound)
+        for again in runs[1:]:
+            same_bits(f"{what}, repeated", again, runs[0])
+
+        # The worst-case bound is wide on a GPU. Sums of small integers under power-of-two scales
+        # are exact in any accumulator, so here one wrong element or scale cannot hide.
+        a = copy_to(samples.integer_matrix(rows, depth, first), device)
+        b = copy_to(samples.integer_matrix(cols, depth, second), device)
+        bias = None if index else torch.randint(-4, 5, (cols,)).to(device, dtype)
+        got = matmul(a, b, interval, Epilogue(bias, out_dtype=dtype))
+        exact, _ = error_bound(a.dequantize(), b.dequantize(), bias, "fp32", torch.float32)
+        within(f"{what}, on integers", got, exact.to(dtype), 0.0)
 
 
 def promotion(device: torch.device) -> None:
     """After one large product, a short accumulator would drop each of the small ones."""
-    depth = 32768 if device.type == "cuda" else 2048
+    depth = 32768 if device.type == "cuda" else 12288
     a = torch.full((64, depth), 2.0**-3)
     a[:, 0] = 32
-    operand, one = a.to(device, E4M3), torch.ones((), device=device)
+    operand, one = a.to(device, E4M3), torch.ones(1, device=device)
     got = scaled_mm(operand, operand.t(), one, one, out_dtype=torch.float32, backend="triton")
     within("promoted sum", got, *error_bound(a, a, None, "promoted", torch.float32))
+    q = QuantizedTensor(operand, one, _TENSOR, (64, depth))
+    got = backends.resolve("triton", device).matmul(q, q, CHUNK, Epilogue(out_dtype=torch.float32))
+    within("chunked sum", got, *error_bound(a, a, None, "promoted", torch.float32, CHUNK))
 
 
 def epilogues(device: torch.device) -> None:

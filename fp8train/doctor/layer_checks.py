@@ -2,12 +2,17 @@
 
 import contextlib
 import copy
+import os
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from fp8train.doctor.compare import same_bits, within
+from fp8train.kernels import trust
+from fp8train.kernels.compare import Mismatch, same_bits, within
 from fp8train.modules import Fp8Linear, fp8_state_dict
 
 
@@ -43,6 +48,20 @@ def tracks_reference(device: torch.device, recipe: str) -> None:
         within(f"{recipe} {name}", ours, tensor, 0.01 * float(tensor.abs().max()))
     for key, tensor in expected_state.items():
         same_bits(f"{recipe} state {key}", got_state[key], tensor)
+
+
+def self_check(device: torch.device) -> None:
+    """A step of the default recipe passes the self-check, with nothing remembered beforehand."""
+    from fp8train.kernels.triton import launching
+
+    with tempfile.TemporaryDirectory() as cache:
+        with mock.patch.dict(os.environ, FP8TRAIN_SELF_CHECK="1", XDG_CACHE_HOME=cache):
+            launching.forget()
+            trust.forget()
+            layer, x, grad = _set_up(device, "delayed", "triton")
+            _step(layer, torch.optim.SGD(layer.parameters(), lr=0.0), x, grad)
+        if not any(Path(cache).rglob("gemm_*")):
+            raise Mismatch("no pass was recorded")
 
 
 @contextlib.contextmanager

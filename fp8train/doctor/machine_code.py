@@ -10,7 +10,8 @@ from typing import Any
 
 import triton
 
-from fp8train.kernels.triton.runtime import Target
+from fp8train.doctor import sass
+from fp8train.kernels.targets import Target
 
 _TENSOR_MEMORY_COLUMNS = 512
 
@@ -27,6 +28,12 @@ _SIGNS = {
     "FP4 conversion": {0: r"F2FP\.SATFINITE\.E2M1"},
     # An fp32 addition for at least 32 accumulators, in a kernel whose epilogue adds nothing.
     "promotion": {0: r"(?s)(?:\bFADD\b.*?){32}"},
+    "specialized warps": {0: r"\bUSETMAXREG"},
+}
+# Features that no pattern shows, and the fault that their absence is.
+_ABSENCES = {
+    "MMAs in flight": "the tensor cores drain in every step",
+    "wide shared stores": "it stores single bytes to shared memory",
 }
 
 
@@ -40,11 +47,16 @@ class MachineCode:
     text: str
 
     def has(self, feature: str, arch: int) -> bool:
+        if feature == "MMAs in flight":
+            return not sass.drains_in_every_step(sass.parse(self.text))
+        if feature == "wide shared stores":
+            return re.search(r"\bSTS\.[US]8\b", self.text) is None
         signs = _SIGNS[feature]
         return re.search(signs.get(arch, signs[0]), self.text) is not None
 
     def faults(self, target: Target, features: Iterable[str]) -> list[str]:
-        found = [f"no {feature}" for feature in features if not self.has(feature, target.arch)]
+        missing = (feature for feature in features if not self.has(feature, target.arch))
+        found = [_ABSENCES.get(feature, f"no {feature}") for feature in missing]
         if self.spill_bytes:
             found.append(f"spills {self.spill_bytes} bytes")
         if self.shared_bytes > target.shared_bytes:
@@ -55,23 +67,9 @@ class MachineCode:
         products = re.findall(r"\b[QH]GMMA[^;]*", self.text)
         if len(products) > 1 and all("gsb0" in product for product in products):
             found.append("its wgmma instructions are serialized")
-        if _unpacks_unwritten_register(self.text):
+        if sass.unpacks_unwritten_register(sass.parse(self.text)):
             found.append("ptxas miscompiled it: a register is read before it is written")
         return found
-
-
-def _unpacks_unwritten_register(listing: str) -> bool:
-    """The sign of a ptxas 12 fault: two FP8 codes are taken from a register that is not set."""
-    written: set[int] = set()
-    for opcode, operands in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*) ([^;\n]*);", listing):
-        unpacked = re.match(r"R\d+, R(\d+)\S*, 0xffff,", operands)
-        if opcode == "LOP3.LUT" and unpacked and int(unpacked[1]) not in written:
-            return True
-        if result := re.match(r"(?:P\w, )?R(\d+)", operands):
-            width = 2 if re.search(r"\.64|WIDE|88\.2", opcode) else 1
-            width = 4 if re.search(r"\.128|88\.4", opcode) else width
-            written.update(range(int(result[1]), int(result[1]) + width))
-    return False
 
 
 def disassemble(kernel: Any) -> MachineCode:

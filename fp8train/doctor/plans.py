@@ -1,14 +1,11 @@
 """Doctor's two runs, as streams of findings."""
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fp8train.doctor import machine
 from fp8train.doctor.checks import CHECKS
-from fp8train.doctor.runner import Job, Outcome, run_jobs
-
-TARGETS = ("sm_89", "sm_90", "sm_100", "sm_120")
+from fp8train.doctor.runner import COMPILERS, Job, Outcome, run_jobs
 
 # "status" is "ok", "skipped" or "FAILED"; the rest depends on the run.
 Finding = dict[str, Any]
@@ -22,11 +19,14 @@ def select(names: Sequence[str], only: str | None) -> list[str]:
 
 
 def _run(jobs: list[Job], seconds: float, interpret: bool) -> Iterator[Outcome]:
-    # Compiling takes most of the time, and takes one core for each kernel.
-    workers = max(1, min(6, (os.cpu_count() or 1) // 2))
-    environment = {"TRITON_INTERPRET": str(int(interpret)), "OMP_NUM_THREADS": "2"}
+    # These checks say more than the self-check would, had it stopped them.
+    environment = {
+        "TRITON_INTERPRET": str(int(interpret)),
+        "FP8TRAIN_SELF_CHECK": "0",
+        "OMP_NUM_THREADS": "2",
+    }
     return run_jobs(
-        jobs, seconds=seconds, seconds_per_job=180, workers=workers, environment=environment
+        jobs, seconds=seconds, seconds_per_job=180, workers=COMPILERS, environment=environment
     )
 
 

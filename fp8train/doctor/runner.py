@@ -15,11 +15,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# How many workers to give jobs that mostly compile, which takes one core for each kernel.
+COMPILERS = max(1, min(8, (os.cpu_count() or 1) // 2))
+
 
 class Job(NamedTuple):
     name: str
     function: str  # "module:name"
     arguments: tuple[Any, ...] = ()
+    alone: bool = False  # in a process that runs no other job
 
 
 class Outcome(NamedTuple):
@@ -68,6 +72,8 @@ class _Worker:
         self._process: Any = None
 
     def run(self, job: Job, seconds: float) -> Outcome:
+        if job.alone:
+            self.stop()
         if self._process is None:
             context = multiprocessing.get_context("spawn")
             self._pipe, theirs = context.Pipe()
@@ -84,7 +90,7 @@ class _Worker:
         except (EOFError, OSError):
             process.join(5)
             value, error = None, f"crashed with exit status {process.exitcode}"
-        if error is not None:
+        if error is not None or job.alone:
             self.stop()
         return Outcome(job, value, error)
 

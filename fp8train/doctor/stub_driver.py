@@ -1,47 +1,121 @@
-"""A driver for a GPU that is absent: launches are bound and compiled, but nothing runs."""
+"""GPUs that are absent: Triton's real driver and C launcher, over a stand-in for `libcuda`.
+
+Launches are compiled, bound and held to the driver's rules, but nothing is computed. A process that
+has loaded the stand-in cannot use a real GPU, so `doctor` and `bench` do this in their workers.
+"""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import ctypes
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
 
-from triton.backends.compiler import GPUTarget
+import triton
+from triton.backends.nvidia import driver as nvidia
+from triton.compiler import CompiledKernel
 from triton.runtime.driver import driver
-from triton.runtime.jit import JITFunction
 
+from fp8train.kernels.targets import Target
 from fp8train.kernels.triton import runtime
 
+# Each absent GPU's index, which Triton keys its kernels by.
+_devices: dict[tuple[Target, int], int] = {}
+# Each kernel that the stand-in has loaded, by its handle.
+_loaded: dict[int, CompiledKernel] = {}
 
-class _Driver:
-    def __init__(self, arch: int) -> None:
-        self._target = GPUTarget("cuda", arch, 32)
 
-    def get_current_target(self) -> GPUTarget:
-        return self._target
+def _load(kernel: CompiledKernel, load: Any = CompiledKernel._init_handles) -> None:
+    load(kernel)
+    _loaded[kernel.function] = kernel
 
-    def get_current_device(self) -> str:
-        """Triton keys its kernel caches by this."""
-        return f"absent sm_{self._target.arch}"
 
-    def get_current_stream(self, device: str) -> int:
-        return 0
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Build the stand-in, and load it under the real driver's name."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if compiler is None:
+        raise RuntimeError("Triton's launcher needs a C compiler: install gcc, or set CC")
+    include, source = Path(nvidia.__file__).with_name("include"), Path(__file__).with_suffix(".c")
+    file = Path(_folder().name, "libcuda.so.1")
+    flags = ["-O2", "-shared", "-fPIC", f"-I{include}", f"-Wl,-soname,{file.name}"]
+    subprocess.run([compiler, *flags, "-o", file, source], check=True)
+    file.with_suffix("").symlink_to(file)
+    ctypes.CDLL(str(file), mode=ctypes.RTLD_GLOBAL)
+    loaded = ctypes.CDLL(file.name)
+    if not hasattr(loaded, "stub_watcher"):
+        raise RuntimeError("this process has loaded the real CUDA driver, so no stub can stand in")
+    triton.knobs.nvidia.libcuda_path = str(file.parent)
+    return loaded
+
+
+@functools.cache
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    """Lasts as long as the process, since Triton links each new launcher against the stand-in."""
+    return tempfile.TemporaryDirectory()
 
 
 @contextlib.contextmanager
-def compiling_for(target: runtime.Target) -> Iterator[list[Any]]:
-    """Within this, the Triton backend takes CPU tensors, and each launch yields its kernel."""
+def absent_gpu(target: Target, copy: int = 0) -> Iterator[None]:
+    """Within this, the Triton backend takes CPU tensors and launches as on `target`.
+
+    Another `copy` is another GPU of that kind. There are no results, so there is no self-check.
+    """
     if runtime.INTERPRETED:
         raise RuntimeError("kernels cannot be compiled with TRITON_INTERPRET=1; unset it")
-    launched: list[Any] = []
-    run, previous = JITFunction.run, driver._active
-
-    def compile_only(self: JITFunction, *args: Any, warmup: bool, **options: Any) -> None:
-        launched.append(run(self, *args, warmup=True, **options))
-
-    JITFunction.run = compile_only
-    driver.set_active(_Driver(target.arch))
+    cuda, index = library(), _devices.setdefault((target, copy), len(_devices))
+    (ctypes.c_int * 64).in_dll(cuda, "stub_shared_bytes")[index] = target.shared_bytes
+    stub, previous, context = nvidia.CudaDriver(), driver._active, ctypes.c_void_p()
+    stub.get_current_device, stub.get_current_stream = lambda: index, lambda device: 0
+    stub.get_device_capability = lambda device: divmod(target.arch, 10)
+    cuda.cuCtxGetCurrent(ctypes.byref(context))
+    cuda.cuCtxSetCurrent(ctypes.c_void_p(index + 1))
+    driver.set_active(stub)
     try:
-        with runtime.pretend(target):
-            yield launched
+        with (
+            runtime.pretend(target),
+            mock.patch.dict(os.environ, FP8TRAIN_SELF_CHECK="0"),
+            mock.patch.object(CompiledKernel, "_init_handles", _load),
+        ):
+            yield
     finally:
-        JITFunction.run = run
         driver.set_active(previous)
+        cuda.cuCtxSetCurrent(context)
+
+
+class Launch(NamedTuple):
+    """What the driver is given."""
+
+    kernel: CompiledKernel
+    grid: tuple[int, int, int]
+    parameters: Any  # their addresses, which hold only during the launch
+
+
+@contextlib.contextmanager
+def watching(see: Callable[[Launch], None]) -> Iterator[None]:
+    """Show `see` each launch that the stand-in accepts."""
+    parameters, size = ctypes.POINTER(ctypes.c_void_p), ctypes.c_uint
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, size, size, size, parameters)
+    def watcher(function: int, x: int, y: int, z: int, addresses: Any) -> None:
+        see(Launch(_loaded[function], (x, y, z), addresses))
+
+    slot = ctypes.c_void_p.in_dll(library(), "stub_watcher")
+    previous, slot.value = slot.value, ctypes.cast(watcher, ctypes.c_void_p).value
+    try:
+        yield
+    finally:
+        slot.value = previous
+
+
+@contextlib.contextmanager
+def compiling_for(target: Target) -> Iterator[list[CompiledKernel]]:
+    """`absent_gpu`, with a list that gains the compiled kernel of each launch."""
+    kernels: list[CompiledKernel] = []
+    with absent_gpu(target), watching(lambda launch: kernels.append(launch.kernel)):
+        yield kernels

@@ -5,12 +5,15 @@ import importlib
 import importlib.util
 import logging
 import typing
+from types import SimpleNamespace
 
 import torch
 
-from fp8train.kernels.interface import Backend
+from fp8train.kernels import cublas, reference
+from fp8train.kernels.interface import FUNCTIONS, Backend
 
 NAMES = ("auto", "reference", "triton", "cublas")
+LEAST_ARCH = 89
 
 _log = logging.getLogger("fp8train")
 
@@ -29,7 +32,7 @@ def why_no_fp8(device: torch.device) -> str | None:
     if torch.version.hip:
         return "the kernels support NVIDIA GPUs only"
     major, minor = torch.cuda.get_device_capability(device)
-    if (major, minor) < (8, 9):
+    if major * 10 + minor < LEAST_ARCH:
         return (
             f"{torch.cuda.get_device_name(device)} is sm_{major}{minor}; FP8 needs sm_89 or later"
         )
@@ -46,14 +49,17 @@ def why_no_triton(device: torch.device) -> str | None:
 def resolve(name: str, device: torch.device) -> Backend:
     """The backend called `name`, once it is known to run on `device`."""
     name = check_name(name)
-    if name == "auto":
-        reason = why_no_triton(device)
-        if reason:
-            _log.warning("fp8train emulates FP8, with its rounding but no speed-up: %s.", reason)
-        name = "reference" if reason else "triton"
-    if name == "triton" and importlib.util.find_spec("triton") is None:
+    if name == "auto" and (reason := why_no_triton(device)):
+        _log.warning("fp8train emulates FP8, with its rounding but no speed-up: %s.", reason)
+        name = "reference"
+    if name == "reference":
+        return typing.cast(Backend, reference)
+    if name == "cublas" and device.type == "cpu":
+        functions = {function: getattr(reference, function) for function in FUNCTIONS}
+        return typing.cast(Backend, SimpleNamespace(**functions | {"matmul": cublas.matmul}))
+    if name == "cublas" and (reason := why_no_triton(device)):
+        raise RuntimeError(f"backend 'cublas' cannot run here: {reason}; use backend='reference'")
+    if importlib.util.find_spec("triton") is None:
         raise RuntimeError("backend 'triton' needs the triton package, which is Linux-only")
-    module = importlib.import_module(f"fp8train.kernels.{name}")
-    if name != "reference":
-        module.check_device(device)
-    return typing.cast(Backend, module)
+    importlib.import_module("fp8train.kernels.triton.runtime").check_device(device)
+    return importlib.import_module("fp8train.kernels.gpu_backend").GpuBackend(name)

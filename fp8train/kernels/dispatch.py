@@ -10,7 +10,9 @@ from torch import Tensor
 
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.kernels import ops
-from fp8train.kernels.interface import Cast, Delayed, Epilogue, Producer
+from fp8train.kernels.interface import Cast, Delayed, Epilogue, Producer, as_matrix, with_leading
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_traced(x: Tensor) -> bool:
@@ -20,7 +22,7 @@ def is_traced(x: Tensor) -> bool:
     """
     return (
         torch.compiler.is_compiling()
-        or type(x) is not Tensor
+        or type(x) not in _PLAIN
         or torch._C._len_torch_dispatch_stack() > 0
         or x.is_meta
     )
@@ -38,7 +40,7 @@ def cast(
     producer: Producer | None = None,
     after: Tensor | None = None,
 ) -> Cast:
-    """See `Backend.cast`. `x` and the producer's tensors carry no autograd history.
+    """See `Backend.cast`. The producer's tensors carry no autograd history.
 
     `after` is not read. Depending on a gradient keeps a compiler from moving the cast to forward.
     """
@@ -46,6 +48,7 @@ def cast(
         return ops.backend_for(backend, x).cast(
             x, rowwise, columnwise, delayed, counter, column_sum, producer
         )
+    x = as_matrix(x)
     *tensors, amax = torch.ops.fp8train.cast(
         x,
         "" if rowwise is None else rowwise.key,
@@ -65,20 +68,20 @@ def cast(
 
 
 def matmul(
-    a: QuantizedTensor, b: QuantizedTensor, backend: str, fast_accum: bool, epilogue: Epilogue
+    a: QuantizedTensor, b: QuantizedTensor, backend: str, promote_every: int, epilogue: Epilogue
 ) -> Tensor:
     """See `Backend.matmul`."""
     if not is_traced(a.data):
-        return ops.backend_for(backend, a.data, b.data).matmul(a, b, fast_accum, epilogue)
-    bias, amax_out, scale_result, out_dtype = epilogue
+        return ops.backend_for(backend, a.data, b.data).matmul(a, b, promote_every, epilogue)
+    bias, amax_out, scale_result, out_dtype, leading = epilogue
     out, amax = torch.ops.fp8train.matmul(
         *(a.data, a.scales, a.global_gain, a.scheme.key),
         *(b.data, b.scales, b.global_gain, b.scheme.key),
-        *(a.shape[1], backend, fast_accum, bias, amax_out is not None, scale_result, out_dtype),
+        *(a.shape[1], backend, promote_every, bias, amax_out is not None, scale_result, out_dtype),
     )
     if amax_out is not None:
         amax_out.copy_(torch.maximum(amax_out, amax.view(amax_out.shape)))
-    return out
+    return with_leading(out, leading)
 
 
 def row_moments(x: Tensor, eps: float, center: bool, backend: str) -> tuple[Tensor | None, Tensor]:

@@ -6,6 +6,7 @@ from torch import Tensor
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.elements import ELEMENT_OF, FLOAT_DTYPES, FP8_DTYPES
 from fp8train.kernels import backends, dispatch
+from fp8train.kernels.bounds import PROMOTION_DEPTH
 from fp8train.kernels.interface import Epilogue
 
 _SCHEMES = {
@@ -37,7 +38,7 @@ def matmul(
             "quantize both with one recipe, in one direction"
         )
     epilogue = _epilogue(qa, qb, bias, None, None, out_dtype, FLOAT_DTYPES)
-    return dispatch.matmul(qa, qb, backends.check_name(backend), False, epilogue)
+    return dispatch.matmul(qa, qb, backends.check_name(backend), PROMOTION_DEPTH, epilogue)
 
 
 def scaled_mm(
@@ -75,7 +76,8 @@ def scaled_mm(
         if amax_out.numel() != 1:
             raise ValueError(f"amax_out must have one element, got shape {list(amax_out.shape)}")
     epilogue = _epilogue(qa, qb, bias, amax_out, scale_result, out_dtype, FLOAT_DTYPES + FP8_DTYPES)
-    return dispatch.matmul(qa, qb, backends.check_name(backend), fast_accum, epilogue)
+    promote_every = 0 if fast_accum else PROMOTION_DEPTH
+    return dispatch.matmul(qa, qb, backends.check_name(backend), promote_every, epilogue)
 
 
 def _check_tensor(

@@ -1,5 +1,6 @@
 """What a backend implements, and the values that cross that boundary."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -49,6 +50,7 @@ class Epilogue(NamedTuple):
     amax_out: Tensor | None = None
     scale_result: Tensor | None = None
     out_dtype: torch.dtype = torch.bfloat16
+    leading: Sequence[int] | None = None  # the sizes that the output has in place of its rows
 
 
 @dataclass(eq=False)
@@ -75,7 +77,7 @@ class Backend(Protocol):
         column_sum: torch.dtype | None,
         producer: Producer | None,
     ) -> Cast:
-        """Quantize the matrix `x`, its transpose, or both. The schemes are of one kind.
+        """Quantize `as_matrix(x)`, its transpose, or both. The schemes are of one kind.
 
         Without `delayed`, tensor-wide gains come from `x` itself. `counter`, one int64, keys
         stochastic rounding. `column_sum` asks for the sums of the columns, taken in fp32 and
@@ -83,9 +85,13 @@ class Backend(Protocol):
         """
 
     def matmul(
-        self, a: QuantizedTensor, b: QuantizedTensor, fast_accum: bool, epilogue: Epilogue
+        self, a: QuantizedTensor, b: QuantizedTensor, promote_every: int, epilogue: Epilogue
     ) -> Tensor:
-        """`a @ b.T`, contiguous. With tensor or row scales, `data` may have any strides."""
+        """`a @ b.T`, contiguous. With tensor or row scales, `data` may have any strides.
+
+        At most `promote_every` terms, a multiple of 128, meet in a short accumulator before they
+        are added in fp32; 0 sets no limit. Under block scales it is never more than 128.
+        """
 
     def transpose(self, data: Tensor, cols: int) -> Tensor:
         """The transpose of the first `cols` columns of FP8 `data`, its rows padded with zeros."""
@@ -109,6 +115,25 @@ class Backend(Protocol):
 
     def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of `silu(gate) * up` for `gate` and `up`."""
+
+
+FUNCTIONS = tuple(name for name in vars(Backend) if not name.startswith("_"))
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """`x` without autograd history, and with its leading dimensions as rows.
+
+    Backends do this themselves, since a view costs a layer more than a launch does.
+    """
+    x = x.detach() if x.requires_grad else x
+    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def with_leading(out: Tensor, leading: Sequence[int] | None) -> Tensor:
+    """A fresh matrix with its rows split into `leading`, as a tensor that is no view."""
+    if leading is None or len(leading) == 1:
+        return out
+    return torch.ops.aten._unsafe_view.default(out, [*leading, out.shape[1]])
 
 
 def block_scale_stride(rows: int) -> int:
@@ -137,18 +162,19 @@ def allocate_cast(
     x: Tensor, rowwise: Scheme | None, columnwise: Scheme | None, column_sum: torch.dtype | None
 ) -> Cast:
     """The uninitialised result of casting `x`. Per-tensor copies share one scale."""
-    rows, cols = x.shape
-    sums = x.new_empty((cols,), dtype=column_sum) if column_sum else None
+    *leading, cols = x.shape
+    rows = math.prod(leading)
+    sums = x.new_empty(cols, dtype=column_sum) if column_sum else None
     scheme = rowwise or columnwise
     first = second = None
     if scheme is not None and scheme.kind == "tensor":
         # Spelled out, since every call of a per-tensor layer pays for this three times.
         dtype, scale = scheme.dtype, x.new_empty(1, dtype=torch.float32)
         if rowwise is not None:
-            data = x.new_empty((rows, (cols + 15) // 16 * 16), dtype=dtype)
+            data = x.new_empty(rows, (cols + 15) // 16 * 16, dtype=dtype)
             first = QuantizedTensor(data, scale, rowwise, (rows, cols))
         if columnwise is not None:
-            data = x.new_empty((cols, (rows + 15) // 16 * 16), dtype=dtype)
+            data = x.new_empty(cols, (rows + 15) // 16 * 16, dtype=dtype)
             second = QuantizedTensor(data, scale, columnwise, (cols, rows))
         return Cast(first, second, sums)
     first = None if rowwise is None else allocate(rowwise, rows, cols, x)

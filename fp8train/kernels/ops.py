@@ -116,7 +116,7 @@ def _matmul(
     b_scheme: str,
     depth: int,
     backend: str,
-    fast_accum: bool,
+    promote_every: int,
     bias: Tensor | None,
     record_amax: bool,
     scale_result: Tensor | None,
@@ -126,7 +126,7 @@ def _matmul(
     qb = QuantizedTensor(b, b_scales, Scheme.from_key(b_scheme), (b.shape[0], depth), b_gain)
     amax = a.new_zeros((int(record_amax),), dtype=torch.float32)
     epilogue = Epilogue(bias, amax if record_amax else None, scale_result, out_dtype)
-    return backend_for(backend, a, b).matmul(qa, qb, fast_accum, epilogue), amax
+    return backend_for(backend, a, b).matmul(qa, qb, promote_every, epilogue), amax
 
 
 @_matmul.register_fake

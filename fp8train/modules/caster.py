@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8train.kernels import dispatch
-from fp8train.kernels.interface import Cast, Delayed, Producer
+from fp8train.kernels.interface import Cast, Delayed, Producer, as_matrix
 from fp8train.recipes import Recipe
 from fp8train.recipes.state import new_counter, new_slot
 
@@ -101,7 +101,7 @@ class Caster:
             if self.counter is not None and x.numel():
                 self.counter.add_(1)
             if self.observer is not None:
-                self.observer(x, producer, cast, delayed)
+                self.observer(as_matrix(x), producer, cast, delayed)
         return cast
 
     def cast_once(

@@ -106,7 +106,7 @@ class FrozenLinear(nn.Module):
         return matrix
 
     def _gemm(self, name: str) -> Gemm:
-        return Gemm(True, self.recipe.accumulates_fast(name), self.backend)
+        return Gemm(True, self.recipe.promotion_interval(name), self.backend)
 
     def reset_parameters(self) -> None:
         raise RuntimeError("a frozen FP8 layer cannot be initialised again")

@@ -2,41 +2,56 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fp8train.formats import QuantizedTensor
 from fp8train.kernels import dispatch
-from fp8train.kernels.interface import Cast, Epilogue
+from fp8train.kernels.interface import Cast, Epilogue, as_matrix, with_leading
 from fp8train.modules.caster import Caster
 from fp8train.modules.operands import Matrix, Operand
+from fp8train.recipes.base import GEMMS, Recipe
 
 
 class Gemm(NamedTuple):
     """How one of the three products runs."""
 
     quantized: bool
-    fast_accum: bool
+    promote_every: int
     backend: str
 
     def run(
-        self, a: Matrix, b: Matrix, bias: Tensor | None, dtype: torch.dtype, out_dtype: torch.dtype
+        self,
+        a: Matrix,
+        b: Matrix,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        out_dtype: torch.dtype,
+        leading: Sequence[int] | None = None,
     ) -> Tensor:
         """`a @ b.T + bias`. `dtype` is what a high-precision product computes in."""
-        if isinstance(a, Tensor):
-            assert isinstance(b, Tensor)
-            a, b = a.to(dtype), b.to(dtype).t()
-            return (a @ b if bias is None else torch.addmm(bias.to(dtype), a, b)).to(out_dtype)
-        assert not isinstance(b, Tensor)
-        epilogue = Epilogue(bias, None, None, out_dtype)
-        return dispatch.matmul(a, b, self.backend, self.fast_accum, epilogue)
+        if not self.quantized:
+            assert isinstance(a, Tensor) and isinstance(b, Tensor)
+            a, b = as_matrix(a).to(dtype), as_matrix(b).to(dtype).t()
+            out = a @ b if bias is None else torch.addmm(bias.to(dtype), a, b)
+            return with_leading(out.to(out_dtype), leading)
+        assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
+        epilogue = Epilogue(bias, None, None, out_dtype, leading)
+        return dispatch.matmul(a, b, self.backend, self.promote_every, epilogue)
 
 
 class Gemms(NamedTuple):
     forward: Gemm
     grad_input: Gemm
     grad_weight: Gemm
+
+    @staticmethod
+    def of(recipe: Recipe, backend: str) -> "Gemms":
+        plain, interval = recipe.high_precision, recipe.promotion_interval
+        return Gemms(*(Gemm(name not in plain, interval(name), backend) for name in GEMMS))
 
 
 class Call(NamedTuple):
@@ -64,7 +79,9 @@ class LinearFunction(torch.autograd.Function):
         ctx.save_for_backward(*qx.saved, *qw.saved)
         ctx.restorers, ctx.split = (qx.restorer, qw.restorer), len(qx.saved)
         ctx.call, ctx.dtypes = call, (x.dtype, weight.dtype, None if bias is None else bias.dtype)
-        return call.gemms.forward.run(qx.matrix, qw.matrix, bias, call.dtype, call.dtype)
+        return call.gemms.forward.run(
+            qx.matrix, qw.matrix, bias, call.dtype, call.dtype, x.shape[:-1]
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -80,9 +97,9 @@ class LinearFunction(torch.autograd.Function):
         if need_x:
             g = grad if qg.rowwise is None else qg.rowwise
             w_t = w_restorer.restore(saved[ctx.split :], _data(g))
-            grad_x = gemms.grad_input.run(g, w_t, None, call.dtype, x_dtype)
+            grad_x = gemms.grad_input.run(g, w_t, None, call.dtype, x_dtype, grad.shape[:-1])
         if need_w:
-            g_t = grad.t() if qg.columnwise is None else qg.columnwise
+            g_t = as_matrix(grad).t() if qg.columnwise is None else qg.columnwise
             x_t = x_restorer.restore(saved[: ctx.split], _data(g_t))
             grad_w = gemms.grad_weight.run(g_t, x_t, None, call.dtype, w_dtype)
         return grad_x, grad_w, qg.column_sum, None, None, None
@@ -103,7 +120,9 @@ def _cast_gradient(
     if rowwise or columnwise:
         return call.grad_caster.cast(grad, rowwise, columnwise, call.training, column_sum=bias)
     return Cast(
-        None, None, grad.contiguous().sum(0, dtype=torch.float32).to(bias) if bias else None
+        None,
+        None,
+        as_matrix(grad).contiguous().sum(0, dtype=torch.float32).to(bias) if bias else None,
     )
 
 

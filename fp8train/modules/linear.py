@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.kernels import backends
-from fp8train.kernels.interface import Producer
+from fp8train.kernels.interface import Producer, as_matrix
 from fp8train.modules import all_gather, gathered, ownership, parallel, state_device, stepping
 from fp8train.modules.caster import Caster
 from fp8train.modules.function import Call, Gemm, Gemms, LinearFunction
 from fp8train.modules.operands import Operand, Recast, Unquantized, stored
 from fp8train.recipes import Recipe, RecipeLike, resolve
-from fp8train.recipes.base import GEMMS, ROLES
+from fp8train.recipes.base import ROLES
 
 
 class Fp8Linear(nn.Linear):
@@ -61,12 +61,7 @@ class Fp8Linear(nn.Linear):
         self._recipe, self._backend, self._name = recipe, backend, name
         device, stream = self._device(), self._random_stream()
         self._casters = {role: Caster(recipe, role, backend, device, stream) for role in ROLES}
-        self._gemms = Gemms(
-            *(
-                Gemm(gemm not in recipe.high_precision, recipe.accumulates_fast(gemm), backend)
-                for gemm in GEMMS
-            )
-        )
+        self._gemms = Gemms.of(recipe, backend)
         stepping.track(self)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -79,16 +74,20 @@ class Fp8Linear(nn.Linear):
 
     def _weight_matrix(self) -> Tensor:
         """The weight as `[out_features, in_features]`."""
-        return self.weight
+        return self._parameter("weight")
+
+    def _parameter(self, name: str) -> Any:
+        """`getattr`, which for a registered parameter costs as much as a launch."""
+        return self._parameters[name] if name in self._parameters else getattr(self, name)
 
     def _linear(self, input: Tensor, produced: tuple[Tensor, Producer] | None = None) -> Tensor:
         """With `produced`, the values come from there and `input` only carries the gradient."""
-        weight = self._weight_matrix()
+        weight, bias = self._weight_matrix(), self._parameter("bias")
         if (type(input) is not Tensor or type(weight) is not nn.Parameter) and (
             parallel.is_dtensor(input) or parallel.is_dtensor(weight)
         ):
-            return parallel.linear(self, input, weight, self.bias)
-        return self._multiply(input, weight, self.bias, produced, input)
+            return parallel.linear(self, input, weight, bias)
+        return self._multiply(input, weight, bias, produced, input)
 
     def _multiply(
         self,
@@ -118,16 +117,14 @@ class Fp8Linear(nn.Linear):
             differentiable and weight.requires_grad,
         )
 
-        leading = input.shape[:-1]
-        x = input if len(leading) == 1 else input.reshape(leading.numel(), input.shape[-1])
+        training = self.training
         if produced is None:
-            qx = self._input_operand(source, x.detach(), need_w)
+            qx = self._input_operand(source, input, need_w)
         else:
             qx = self._produced_operand(*produced, need_w)
-        qw = self._weight_operand(weight, need_x, self.training and x.shape[0] != 0)
-        call = Call(self._gemms, casters["grad"], self.training, dtype)
-        out = LinearFunction.apply(x, weight, bias, qx, qw, call)
-        return out if len(leading) == 1 else out.view(*leading, out.shape[1])
+        qw = self._weight_operand(weight, need_x, training and input.numel() != 0)
+        call = Call(self._gemms, casters["grad"], training, dtype)
+        return LinearFunction.apply(input, weight, bias, qx, qw, call)
 
     def _input_operand(self, source: Tensor, x: Tensor, needed: bool) -> Operand:
         caster = self._casters["input"]
@@ -150,14 +147,14 @@ class Fp8Linear(nn.Linear):
         caster, gemms = self._casters["weight"], self._gemms
         if type(weight) is gathered.GatheredWeight:
             return gathered.operand(weight, caster.rowwise, self._backend, needed)
-        w = weight.detach()
         cast: Callable[..., Any] = caster.cast
         if self._recipe.cache_weight and training and "weight" in self._parameters:
             cast = functools.partial(caster.cast_once, self.weight)
         if needed and gemms.grad_input.quantized and self._recomputes_weight():
-            matrix = self._operand(w, cast, gemms.grad_input, False, training).matrix
-            return Operand(matrix, (w,), Recast(caster, training, not gemms.forward.quantized))
-        return self._operand(w, cast, gemms.grad_input, needed, training)
+            matrix = self._operand(weight, cast, gemms.grad_input, False, training).matrix
+            recast = Recast(caster, training, not gemms.forward.quantized)
+            return Operand(matrix, (weight.detach(),), recast)
+        return self._operand(weight, cast, gemms.grad_input, needed, training)
 
     def _operand(
         self, x: Tensor, cast: Callable[..., Any], backward: Gemm, needed: bool, training: bool
@@ -165,10 +162,10 @@ class Fp8Linear(nn.Linear):
         """`x` for the forward GEMM and, if `needed`, for the `backward` one."""
         rowwise, columnwise = self._gemms.forward.quantized, needed and backward.quantized
         result = cast(x, rowwise, columnwise, training) if rowwise or columnwise else None
-        matrix = result.rowwise if result is not None and rowwise else x
+        matrix = result.rowwise if result is not None and rowwise else as_matrix(x)
         if result is not None and columnwise:
             return stored(matrix, result.columnwise)
-        return Operand(matrix, (x,), Unquantized()) if needed else Operand(matrix)
+        return Operand(matrix, (as_matrix(x),), Unquantized()) if needed else Operand(matrix)
 
     def _recomputes_weight(self) -> bool:
         """A saved FP8 weight would be a whole one on every rank, which defeats sharding."""
@@ -237,6 +234,7 @@ class Fp8Linear(nn.Linear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._gemms = Gemms.of(self._recipe, self._backend)  # older pickles describe them otherwise
         self._has_run = False  # a copy has yet to learn which model calls it
         for caster in self._casters.values():
             caster.__dict__.setdefault("stream", self._random_stream())  # older pickles lack it

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from fp8train.formats import Scheme
+from fp8train.kernels.bounds import PROMOTION_DEPTH
 
 ROLES = ("input", "weight", "grad")
 GEMMS = ("forward", "grad_input", "grad_weight")
@@ -48,8 +49,9 @@ class Recipe:
         """The scheme of that operand's transpose."""
         return self.scheme(role)
 
-    def accumulates_fast(self, gemm: str) -> bool:
-        return False
+    def promotion_interval(self, gemm: str) -> int:
+        """The most terms that this GEMM sums before it promotes them to fp32; 0 for no limit."""
+        return PROMOTION_DEPTH
 
     @property
     def delay(self) -> "History | None":
@@ -86,16 +88,24 @@ class Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class Accumulation(Recipe):
-    """`fast_accum` names the GEMMs whose partial sums are not promoted to fp32."""
+    """How far sums run in the tensor cores' short accumulator, on Ada and Hopper.
+
+    `fast_accum` names the GEMMs whose partial sums are never promoted to fp32. The others promote
+    after `promote_every` terms, a multiple of 128: a longer interval is faster and less exact.
+    """
 
     fast_accum: Collection[str] = ("forward",)
+    promote_every: int = 1024
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set_gemms("fast_accum")
+        interval = self.promote_every
+        if type(interval) is not int or not 0 < interval < 2**31 or interval % PROMOTION_DEPTH:
+            raise self._invalid("promote_every", f"a positive multiple of {PROMOTION_DEPTH}")
 
-    def accumulates_fast(self, gemm: str) -> bool:
-        return gemm in self.fast_accum
+    def promotion_interval(self, gemm: str) -> int:
+        return 0 if gemm in self.fast_accum else self.promote_every
 
 
 @dataclass(frozen=True, kw_only=True)

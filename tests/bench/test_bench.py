@@ -3,12 +3,15 @@
 import json
 
 import pytest
+import torch
 
+from fp8train import quantize
 from fp8train.bench import memory, suite
 from fp8train.cli import main
-from fp8train.doctor.runner import Job, Outcome, run_jobs
+from fp8train.doctor.runner import Job, run_jobs
 from fp8train.recipes import DelayedScaling
-from tests.support import DEVICE, RECIPES
+from fp8train.recipes.base import GEMMS
+from tests.support import DEVICE, RECIPES, assert_close
 
 pytest.importorskip("triton")
 
@@ -21,7 +24,7 @@ def test_bench_times_a_shape_beside_its_peers(tmp_path, capsys):
     assert all(min(row["seconds"].values()) > 0 and len(row["seconds"]) > 1 for row in rows)
     cases = {row["case"] for row in rows}
     assert cases >= {f"{kind} {recipe}" for kind in ("cast", "layer") for recipe in RECIPES}
-    assert "torchao" in rows[-1]["seconds"]
+    assert any("torchao" in row["seconds"] for row in rows)
     assert "× torchao" in capsys.readouterr().out
 
 
@@ -39,7 +42,7 @@ def test_the_other_kernels_and_the_block_run():
     [
         (["--shape", "1,2"], "expected three positive integers M,K,N, got '1,2'"),
         (["--shape", "1,0,2"], "expected three positive integers"),
-        (["--tune", "--only", "x"], "--tune takes none of"),
+        (["--tune", "--shape", "1,1,1"], "--tune takes no --shape"),
         (["--json", "/no/such/folder/out.json"], "No such file"),
     ],
 )
@@ -48,17 +51,61 @@ def test_bad_arguments(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_each_gemm_has_its_own_shape_operands_and_interval(monkeypatch):
+    from fp8train.bench import gemms
+    from fp8train.kernels import backends
+
+    backend, seen = (
+        backends.resolve("triton" if DEVICE == "cuda" else "reference", torch.device(DEVICE)),
+        {},
+    )
+
+    def matmul(a, b, interval, epilogue, run=backend.matmul):
+        seen[a.shape, b.shape] = a.scheme.element, b.scheme.element, interval
+        return run(a, b, interval, epilogue)
+
+    monkeypatch.setattr(backend, "matmul", matmul)
+    monkeypatch.setattr(gemms, "baseline", lambda device: ("bf16", torch.bfloat16))
+    rows = gemms.layer_gemms(DEVICE, (32, 64, 48), "delayed")
+    assert [(row["case"], row["shape"]) for row in rows] == [
+        ("GEMM delayed forward", (32, 64, 48)),
+        ("GEMM delayed grad_input", (32, 48, 64)),
+        ("GEMM delayed grad_weight", (48, 32, 64)),
+        ("GEMM delayed grad_weight, fp32", (48, 32, 64)),
+    ]
+    assert seen == {
+        ((32, 64), (48, 64)): ("e4m3", "e4m3", 0),
+        ((32, 48), (64, 48)): ("e5m2", "e4m3", 1024),
+        ((48, 32), (64, 32)): ("e5m2", "e4m3", 1024),
+    }
+
+
+def test_the_peer_accumulates_as_torchao_does():
+    from torchao.float8 import Float8LinearConfig
+
+    from fp8train.bench.gemms import as_torchao_calls_it
+
+    config, q = Float8LinearConfig(), quantize(torch.randn(32, 32, device=DEVICE), "current")
+    for gemm, field in zip(GEMMS, ("output", "grad_input", "grad_weight"), strict=True):
+        peer = as_torchao_calls_it(q, q, gemm, torch.float32)
+        theirs = getattr(config, f"gemm_config_{field}")
+        assert peer.keywords["use_fast_accum"] == theirs.use_fast_accum
+        assert_close(peer(), q.dequantize() @ q.dequantize().t(), "current")
+
+
 def test_targets_are_geometric_means_of_the_rows_that_have_the_peer():
     rows = [
-        {"case": "GEMM row fast", "seconds": {"ours": 1.0, "_scaled_mm": 2.0}},
-        {"case": "GEMM row promoted", "seconds": {"ours": 8.0, "_scaled_mm": 1.0}},
-        {"case": "GEMM row fast", "error": "crashed"},
+        {"case": "GEMM rowwise grad_weight", "seconds": {"ours": 1.0, "_scaled_mm": 2.0}},
+        {"case": "GEMM rowwise grad_weight, fp32", "seconds": {"ours": 8.0, "_scaled_mm": 1.0}},
+        {"case": "GEMM rowwise forward", "seconds": {"ours": 1.0, "_scaled_mm": 3.0}},
+        {"case": "GEMM rowwise forward", "error": "crashed"},
     ]
     scored = {
         t.case: (mean, count) for t, mean, count in suite.score(rows) if t.peer == "_scaled_mm"
     }
-    assert scored["GEMM row"] == (pytest.approx(0.5), 2)
-    assert scored["GEMM tensor"] == (None, 0)
+    assert scored["GEMM rowwise grad_weight"] == (pytest.approx(0.5), 2)
+    assert scored["GEMM rowwise forward"] == (pytest.approx(3.0), 1)
+    assert scored["GEMM rowwise grad_input"] == (None, 0)
 
 
 def test_launch_counts():
@@ -66,12 +113,11 @@ def test_launch_counts():
     environment = {"TRITON_INTERPRET": "0"}
     (outcome,) = run_jobs([job], seconds=500, seconds_per_job=500, environment=environment)
     assert outcome.error is None
-    assert [row["value"] for row in outcome.value if row["unit"] == "launches"] == [9, 1, 1]
+    assert [row["value"] for row in outcome.value if "unit" in row] == [9, 1, 1]
+    assert set(outcome.value[-1]["seconds"]) == {"ours", "nn.Linear"}
 
 
 def test_torchs_own_launches_are_counted_too():
-    import torch
-
     from fp8train.bench.host import count_launches
 
     x = torch.empty(4, 4)
@@ -85,43 +131,3 @@ def test_a_llama_block_saves_fewer_bytes_than_bf16():
     assert ours.per_token <= 0.94 * plain.per_token
     assert lean.per_token <= 0.85 * plain.per_token
     assert [round(saved.per_parameter, 2) for saved in (plain, ours, lean)] == [0, 1, 0]
-
-
-def test_tuning_keeps_the_fastest_tile_that_is_right(tmp_path, monkeypatch):
-    from fp8train.bench import tuning
-    from fp8train.kernels.triton import runtime, tiles
-
-    def run_here(jobs, **limits):
-        """Narrow tiles are said to be quickest, but the narrowest to be wrong."""
-        for job in jobs:
-            tile = job.arguments[2]
-            if job.function.endswith("time_tile"):
-                yield Outcome(job, tile.m * tile.n + tile.stages)
-            else:
-                yield Outcome(job, error="wrong" if tile.m == 64 else None)
-
-    monkeypatch.setenv("FP8TRAIN_TILES", str(tmp_path / "new" / "tiles.json"))
-    monkeypatch.setattr(tuning, "run_jobs", run_here)
-    with runtime.pretend(runtime.TARGETS["sm_90"]):
-        lines = list(tuning.sweep("cpu", 100))
-    table = tiles.read(tiles.user_path())["sm_90"]
-    assert any("passed over Tile(m=64" in line and line.endswith("wrong") for line in lines)
-    assert sum("the best of" in line for line in lines) == 8 and set(table) == {
-        "fast",
-        "promoted",
-        "blockwise",
-        "bf16",
-    }
-    assert {tile[:2] for sizes in table.values() for tile in sizes.values()} == {(128, 128)}
-    assert tiles.families(90)["fast"] == table["fast"]
-    tiles.families.cache_clear()
-    tiles.plan.cache_clear()
-
-
-def test_a_candidate_tile_is_really_launched_and_checked(launches):
-    from fp8train.bench import tuning
-    from fp8train.kernels.triton.tiles import Tile
-
-    assert tuning.time_tile(DEVICE, "fast", Tile(64, 64, 128, 4, 2), [(8, 16, 16)]) > 0
-    tuning.check_tile(DEVICE, "fast", Tile(256, 128, 128, 8, 2))
-    assert "gemm_dense" in launches

@@ -100,11 +100,21 @@ def test_the_baseline_and_fusion_track_the_default(train):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off beside a GPU")
-def test_the_triton_backend_tracks_the_reference(train):
-    few = ("steps=3", "val_batches=1", "sample_bytes=1")
+def test_the_triton_backend_tracks_the_reference(train, launches, monkeypatch):
+    monkeypatch.delenv("FP8TRAIN_SELF_CHECK")
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
+    # 272 tokens, which the weight gradient sums in two chunks.
+    few = (
+        "steps=3",
+        "val_batches=1",
+        "sample_bytes=1",
+        "batch_size=17",
+        "recipe.promote_every=256",
+    )
     reference = losses(train(*few, "backend=reference", "out=reference"))
     assert losses(train(*few, "backend=triton", "out=triton")) == pytest.approx(reference, rel=1e-3)
     assert metric("triton", "train_loss") == pytest.approx(metric("reference", "train_loss"), 1e-3)
+    assert "gemm_chunked" in launches and any(Path("cache").rglob("gemm_chunked-*"))
 
 
 def test_an_interrupted_run_resumes_exactly_from_its_own_config(train, monkeypatch, capsys):

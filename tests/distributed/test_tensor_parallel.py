@@ -120,7 +120,7 @@ def test_siblings_still_cast_and_save_their_input_once(sequence):
     x = torch.randn(2, 4 if sequence else 8, 32, requires_grad=True)
     with mock.patch.object(reference, "cast", wraps=reference.cast) as cast, saved_tensors() as all:
         mlp(x)
-    assert [call.args[0].shape for call in cast.call_args_list].count((16, 32)) == 1
+    assert [call.args[0].shape for call in cast.call_args_list].count((2, 8, 32)) == 1
     assert len({t.data_ptr() for t in all if t.element_size() == 1 and t.shape == (32, 16)}) == 1
 
 
@@ -131,7 +131,7 @@ def test_kernels_never_get_a_tensor_whose_collective_is_in_flight():
     parallelize_module(model, mesh(), {**plan, "2": RowwiseParallel(output_layouts=Shard(1))})
     with mock.patch.object(reference, "cast", wraps=reference.cast) as cast:
         backward(model, *batch(0))
-    assert {type(call.args[0]) for call in cast.call_args_list} == {torch.Tensor}
+    assert {type(call.args[0]) for call in cast.call_args_list} == {torch.Tensor, nn.Parameter}
 
 
 @on_ranks(2)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fp8train.doctor.checks import CHECKS, run_check
-from fp8train.doctor.compare import Mismatch
+from fp8train.kernels import backends
+from fp8train.kernels.compare import Mismatch
 from tests.support import DEVICE
 
 pytest.importorskip("triton")
@@ -13,12 +14,12 @@ pytest.importorskip("triton")
 @pytest.mark.parametrize("name", CHECKS)
 def test_every_kernel_is_right(name):
     if reason := run_check(name, DEVICE):
-        assert name.startswith(("CUDA graph", "cublas"))
+        assert name.startswith(("CUDA graph", "cublas", "GEMM specialized"))
         pytest.skip(reason)
 
 
 def test_one_wrong_element_is_found_and_located(monkeypatch):
-    from fp8train.kernels import triton as backend
+    backend = backends.resolve("triton", torch.device(DEVICE))
 
     def broken(*arguments, matmul=backend.matmul):
         out = matmul(*arguments)
@@ -38,12 +39,14 @@ def test_a_kernel_that_writes_nothing_is_found(monkeypatch):
         run_check("cast mxfp8 weight", DEVICE)
 
 
-def test_a_short_accumulator_fails_the_promotion_check(monkeypatch):
-    from fp8train.kernels import triton as backend
+@pytest.mark.parametrize(("broken", "name"), [(128, "promoted sum"), (1024, "chunked sum")])
+def test_a_short_accumulator_fails_the_promotion_check(monkeypatch, broken, name):
+    backend = backends.resolve("triton", torch.device(DEVICE))
 
-    def dropping_small_products(a, b, fast, epilogue):
-        return torch.full((64, 64), 1024.0, device=DEVICE)
+    def dropping_small_products(a, b, interval, epilogue, matmul=backend.matmul):
+        out = matmul(a, b, interval, epilogue)
+        return out.fill_(1024.0) if interval == broken else out
 
     monkeypatch.setattr(backend, "matmul", dropping_small_products)
-    with pytest.raises(Mismatch, match="promoted sum"):
+    with pytest.raises(Mismatch, match=name):
         run_check("GEMM promotion", DEVICE)

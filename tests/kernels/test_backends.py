@@ -58,10 +58,10 @@ def test_cublas_casts_are_the_references(recipe):
 @pytest.mark.parametrize("pair", PAIRS)
 def test_cublas_operands_pass_torchs_own_checks(pair):
     """On meta tensors torch applies the rules of its CUDA kernels to sizes, strides and dtypes."""
-    first, second, fast = PAIRS[pair]
+    first, second, interval = PAIRS[pair]
     like = torch.empty(0, device="meta")
     a, b = allocate(first, 130, 200, like), allocate(second, 50, 200, like)
-    out = cublas.scaled_product(a, b, fast, Epilogue(like.new_empty(50, dtype=torch.bfloat16)))
+    out = cublas.scaled_product(a, b, interval, Epilogue(like.new_empty(50, dtype=torch.bfloat16)))
     assert (out.shape, out.dtype, out.stride()) == ((130, 50), torch.bfloat16, (50, 1))
 
 
@@ -88,9 +88,7 @@ def test_cast_and_matmul_pass_opcheck(recipe):
     check_operator("cast", x, *keys, "triton", gain, 64.0, counter, torch.float32, "", [])
     q = quantize(x, recipe, backend="reference")
     operand = (q.data, q.scales, q.global_gain, q.scheme.key)
-    check_operator(
-        "matmul", *operand, *operand, 40, "triton", False, None, True, None, torch.float32
-    )
+    check_operator("matmul", *operand, *operand, 40, "triton", 128, None, True, None, torch.float32)
 
 
 def test_the_producers_operators_pass_opcheck():

@@ -119,14 +119,13 @@ def test_rows_2_to_the_30_apart(depth):
 
 @pytest.mark.parametrize("depth", [64, 45])
 def test_k_major_operands_are_not_copied(monkeypatch, depth):
-    from fp8train.kernels.triton import gemms
+    from fp8train.kernels.triton.launching import Launcher
 
     seen = []
-    monkeypatch.setattr(gemms, "launch", lambda kernel, grid, on, args, *rest: seen.extend(args))
+    monkeypatch.setattr(Launcher, "run", lambda launcher, on, args: seen.extend(args))
     a, b, sa, sb = operands(8, depth, 8, device=DEVICE)
     scaled_mm(a, b, sa, sb, backend="triton")
-    tensors = [getattr(argument, "base", argument) for argument in seen]
-    addresses = {tensor.data_ptr() for tensor in tensors if isinstance(tensor, torch.Tensor)}
+    addresses = {tensor.data_ptr() for tensor in seen if isinstance(tensor, torch.Tensor)}
     assert {a.data_ptr(), b.data_ptr()} <= addresses
 
 
@@ -176,6 +175,8 @@ def test_matmul_multiplies_any_scheme(backend, recipe):
 def test_the_constants_follow_the_accumulators():
     assert accumulation_constant("fast", 4096) == pytest.approx(4224 * (2**-13 + 2**-23), rel=1e-4)
     assert 132 * 2**-13 < accumulation_constant("promoted", 4096) < 0.017
+    assert 1056 * 2**-13 < accumulation_constant("promoted", 4096, 1024) < 0.13
+    assert accumulation_constant("promoted", 512, 1024) == accumulation_constant("fast", 512)
     assert accumulation_constant("fp32", 64) == 74 * 2**-23
 
 

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from fp8train import Fp8Linear, fp8_state_dict, update_scales
 from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.kernels import dispatch
 from fp8train.modules import function
+from fp8train.recipes import DelayedScaling
 from fp8train.recipes.base import GEMMS
 from tests.modules.layer_support import pair, results, saved_tensors
 from tests.support import (
@@ -201,7 +203,7 @@ def test_nothing_depends_on_the_default_dtype_or_device(recipe, backend):
 
 @pytest.fixture
 def gemms(monkeypatch):
-    """Whether each quantized GEMM that runs accumulates fast."""
+    """The interval of promotion of each quantized GEMM that runs."""
     calls, matmul = [], dispatch.matmul
     monkeypatch.setattr(dispatch, "matmul", lambda *args: calls.append(args[3]) or matmul(*args))
     return calls
@@ -244,7 +246,7 @@ def test_accumulation_is_chosen_per_gemm(gemms):
     results(
         Fp8Linear(8, 8, recipe={"fast_accum": ["grad_weight"]}), torch.ones(2, 8), torch.ones(2, 8)
     )
-    assert gemms == [False, False, True]
+    assert gemms == [1024, 1024, 0]
 
 
 @pytest.mark.parametrize(
@@ -304,3 +306,28 @@ def test_a_second_derivative_is_refused():
     x = torch.ones(2, 8, requires_grad=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(Fp8Linear(8, 8)(x).sum(), x, create_graph=True)
+
+
+def test_a_released_pickle_promotes_as_its_recipe_says():
+    """It describes each GEMM by a flag, where a number now stands."""
+    file = Path(__file__).with_name("version_1") / "delayed.pt"
+    (layer,) = torch.load(file, weights_only=False)
+    assert layer.recipe == DelayedScaling()
+    assert [gemm.promote_every for gemm in layer._gemms] == [0, 1024, 1024]
+    assert fp8_state_dict(layer)["grad.e5m2.history"][0, 0] == 1
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "cublas"])
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise", {"high_precision": GEMMS}])
+@pytest.mark.parametrize("shape", [(16,), (3, 1, 16), (2, 3, 4, 16)])
+@pytest.mark.parametrize("strided", [False, True])
+def test_leading_dimensions_are_rows(backend, recipe, shape, strided):
+    device = BACKENDS.get(backend, DEVICE)
+    layer = Fp8Linear(16, 32, recipe=recipe, backend=backend, device=device)
+    x, grad = (torch.randn(*shape[:-1], 2 * n, device=device)[..., ::2] for n in (16, 32))
+    x, grad = (x, grad) if strided else (x.contiguous(), grad.contiguous())
+    got, flat = results(layer, x, grad), results(layer, x.reshape(-1, 16), grad.reshape(-1, 32))
+    assert (got[0].shape, got[1].shape) == (grad.shape, shape)
+    for ours, expected in zip(got, flat, strict=True):
+        assert_same_bits(ours.reshape(expected.shape), expected)
+    layer(x).relu_().sum().backward()  # the output is no view, so it may be edited

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fp8train import Fp8Linear, convert, fp8_state_dict
 from fp8train.kernels import dispatch
+from fp8train.kernels.interface import as_matrix
 from tests.modules.layer_support import results, saved_tensors, train
 from tests.support import RECIPES, assert_same_bits, assert_same_state
 
@@ -21,7 +22,7 @@ def casts(monkeypatch):
     """The shape of each matrix that is cast."""
     shapes, cast = [], dispatch.cast
     monkeypatch.setattr(
-        dispatch, "cast", lambda x, *a, **k: shapes.append(x.shape) or cast(x, *a, **k)
+        dispatch, "cast", lambda x, *a, **k: shapes.append(as_matrix(x).shape) or cast(x, *a, **k)
     )
     return shapes
 

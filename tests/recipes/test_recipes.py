@@ -29,8 +29,10 @@ def test_formats():
 
 def test_only_the_forward_gemm_accumulates_fast_by_default():
     gemms = ("forward", "grad_input", "grad_weight")
-    assert [DelayedScaling().accumulates_fast(gemm) for gemm in gemms] == [True, False, False]
-    assert not any(resolve("blockwise").accumulates_fast(gemm) for gemm in gemms)
+    assert [DelayedScaling().promotion_interval(gemm) for gemm in gemms] == [0, 1024, 1024]
+    assert {resolve("blockwise").promotion_interval(gemm) for gemm in gemms} == {128}
+    chosen = resolve({"name": "rowwise", "promote_every": 256, "fast_accum": "grad_input"})
+    assert [chosen.promotion_interval(gemm) for gemm in gemms] == [256, 0, 256]
 
 
 def test_each_part_of_nvfp4_is_switchable():
@@ -70,6 +72,10 @@ def test_each_part_of_nvfp4_is_switchable():
         ({"margin": 4}, "guard_window must be a finite number above 16"),
         ({"formats": "e5m2"}, "formats must be 'hybrid' or 'e4m3'"),
         ({"high_precision": ["wgrad"]}, "out of forward, grad_input, grad_weight"),
+        *(
+            ({"promote_every": value}, "promote_every must be a positive multiple of 128")
+            for value in (0, -128, 1000, 1024.0, "1024", True, None)
+        ),
         ({"fast_accum": True}, "fast_accum must be a list of GEMMs"),
         ({"recompute_weight": 1}, "recompute_weight must be true, false or None"),
     ],

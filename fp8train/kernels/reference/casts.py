@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.elements import E4M3, decode
 from fp8train.formats.swizzle import swizzle
-from fp8train.kernels.interface import Cast, Delayed, Producer, allocate_cast
+from fp8train.kernels.interface import Cast, Delayed, Producer, allocate_cast, as_matrix
 from fp8train.kernels.reference import noise, producers
 from fp8train.kernels.reference.rounding import divide, finite_amax, gain_for, to_e2m1, to_fp8
 
@@ -23,7 +23,7 @@ def cast(
     producer: Producer | None,
 ) -> Cast:
     out = allocate_cast(x, rowwise, columnwise, column_sum)
-    x = x.float().contiguous()
+    x = as_matrix(x).float().contiguous()
     if producer is not None:
         x = producers.produce(x, producer)
     if out.column_sum is not None:

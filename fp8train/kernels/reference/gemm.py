@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8train.formats import QuantizedTensor
 from fp8train.formats.elements import FP8_DTYPES, decode
 from fp8train.formats.tensor import block_scaled_values
-from fp8train.kernels.interface import Epilogue
+from fp8train.kernels.interface import Epilogue, with_leading
 from fp8train.kernels.reference.rounding import finite_amax, to_fp8
 
 
@@ -23,8 +23,10 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def matmul(a: QuantizedTensor, b: QuantizedTensor, fast_accum: bool, epilogue: Epilogue) -> Tensor:
-    """Accumulates in fp32 whatever `fast_accum` says."""
+def matmul(
+    a: QuantizedTensor, b: QuantizedTensor, promote_every: int, epilogue: Epilogue
+) -> Tensor:
+    """Accumulates in fp32 whatever `promote_every` says."""
     (left, left_scale), (right, right_scale) = _factors(a, 0), _factors(b, 1)
     with torch.autocast(left.device.type, enabled=False):
         out = left @ right.t()
@@ -35,7 +37,8 @@ def matmul(a: QuantizedTensor, b: QuantizedTensor, fast_accum: bool, epilogue: E
 
 def finish(out: Tensor, epilogue: Epilogue) -> Tensor:
     """Apply the epilogue to a scaled fp32 product, which it may overwrite."""
-    bias, amax_out, scale_result, out_dtype = epilogue
+    bias, amax_out, scale_result, out_dtype, leading = epilogue
+    out = with_leading(out, leading)
     if bias is not None:
         out.add_(bias)
     if amax_out is not None:

@@ -1,11 +1,13 @@
-"""The Triton backend. With `TRITON_INTERPRET=1` the same kernels run on CPU tensors."""
+"""The Triton kernels, as a backend's functions. `gpu_backend` adds the self-check.
+
+With `TRITON_INTERPRET=1` the same kernels run on CPU tensors.
+"""
 
 from fp8train.kernels.triton.casts import cast as cast
 from fp8train.kernels.triton.gemms import matmul as matmul
 from fp8train.kernels.triton.history import update as update
 from fp8train.kernels.triton.norm import norm_backward as norm_backward
 from fp8train.kernels.triton.norm import row_moments as row_moments
-from fp8train.kernels.triton.runtime import check_device as check_device
 from fp8train.kernels.triton.swiglu import swiglu_backward as swiglu_backward
 from fp8train.kernels.triton.swizzling import swizzle as swizzle
 from fp8train.kernels.triton.swizzling import unswizzle as unswizzle

@@ -14,6 +14,7 @@ from torch import Tensor
 from fp8train.formats.scheme import ceil_div, round_up
 from fp8train.kernels.interface import Cast
 from fp8train.kernels.triton import guard
+from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import (
     block_scale_offsets,
     load_patches,
@@ -31,7 +32,6 @@ from fp8train.kernels.triton.numerics import (
     scale_for,
 )
 from fp8train.kernels.triton.packing import even_and_odd, pack_bytes, pack_e4m3
-from fp8train.kernels.triton.runtime import launch
 
 ROWS, PATCH = tl.constexpr(128), tl.constexpr(8)
 

@@ -12,6 +12,7 @@ from fp8train.formats.scheme import round_up
 from fp8train.kernels.interface import Cast, Delayed
 from fp8train.kernels.triton import guard
 from fp8train.kernels.triton.guard import finish_column_sums, frozen_gain, report_amax, settle_gain
+from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import store_column_sums, widest_load
 from fp8train.kernels.triton.noise import noise_key
 from fp8train.kernels.triton.numerics import (
@@ -28,7 +29,7 @@ from fp8train.kernels.triton.nvfp4_tiles import (
     load_blocks,
     rotate_blocks,
 )
-from fp8train.kernels.triton.runtime import launch, target_of
+from fp8train.kernels.triton.runtime import target_of
 
 LARGEST = tl.constexpr(448.0 * 6.0)
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from fp8train.formats.scheme import ceil_div
 from fp8train.kernels.interface import Cast
 from fp8train.kernels.triton import guard
+from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import load_tile, store_column_sums, store_tile
 from fp8train.kernels.triton.numerics import gain_for, magnitude_bits, round_to_fp8, scale_for
-from fp8train.kernels.triton.runtime import launch, target_of
+from fp8train.kernels.triton.runtime import target_of
 
 ROWS, COLS, WARPS = tl.constexpr(64), tl.constexpr(128), 8
 

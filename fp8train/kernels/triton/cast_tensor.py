@@ -4,18 +4,26 @@ A pass reads each 64×128 tile once, through an optional producer, and writes it
 row-major copy and to the transposed one, zero padding included.
 """
 
+import functools
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor, float32
 
+from fp8train.formats import Scheme
 from fp8train.kernels.interface import Cast, Delayed, Producer
+from fp8train.kernels.targets import Target
 from fp8train.kernels.triton import guard
 from fp8train.kernels.triton.guard import finish_column_sums, frozen_gain, report_amax, settle_gain
+from fp8train.kernels.triton.launching import CACHE_SIZE, Launcher, signature
 from fp8train.kernels.triton.memory import load_tile, store_column_sums, store_tile
 from fp8train.kernels.triton.numerics import divide, finite_magnitude, to_fp8
-from fp8train.kernels.triton.runtime import launch, target_of
+from fp8train.kernels.triton.runtime import target_of
 
 ROWS, COLS, WARPS = tl.constexpr(64), tl.constexpr(128), 8
+_STATE = ["gain", "pending"]
 
 
 @triton.jit
@@ -63,7 +71,7 @@ def _write(
         store_tile(out_t, tl.trans(codes), c, r, cols, tl.cdiv(rows, 16) * 16)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=_STATE)
 def cast_tensor_first(
     x: tl.tensor,
     row_stride: tl.tensor,
@@ -103,7 +111,7 @@ def cast_tensor_first(
         tl.store(scale, divide(1.0, frozen), tl.program_id(0) + tl.program_id(1) == 0)
 
 
-@triton.jit(do_not_specialize=["rows", "groups"])
+@triton.jit(do_not_specialize=["rows", "groups"], do_not_specialize_on_alignment=_STATE)
 def cast_tensor_second(
     x: tl.tensor,
     row_stride: tl.tensor,
@@ -139,39 +147,82 @@ def cast_tensor_second(
             )
 
 
+class _Plan(NamedTuple):
+    first: Launcher
+    second: Launcher | None
+    partials: int  # amaxes, one for each program of the first pass
+    groups: int
+    floor: float
+    largest: float
+    via_fp16: bool
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _plan(
+    scheme: str,
+    window: float | None,
+    target: Target,
+    rows: int,
+    cols: int,
+    dtype: torch.dtype,
+    _: object,
+) -> _Plan:
+    """`window` is None without a frozen gain. The last argument keeps unlike launches apart."""
+    strips, groups, programs = guard.grids(rows, cols, ROWS.value, COLS.value, target)
+    # Told no budget, ptxas spills from an fp32 tile to make room for a third program.
+    first = Launcher(
+        cast_tensor_first, (strips, groups), WARPS, 0, 128 if dtype is float32 else None
+    )
+    second = None if window == 0 else Launcher(cast_tensor_second, (programs,), WARPS)
+    largest = Scheme.from_key(scheme).largest
+    floor = largest / window if window else 0.0
+    return _Plan(first, second, strips * groups, groups, floor, largest, target.arch == 89)
+
+
 def cast(x: Tensor, out: Cast, delayed: Delayed | None, producer: Producer | None) -> None:
+    """`x` is a matrix, or contiguous."""
     rowwise, columnwise, column_sum = out
     either = rowwise or columnwise
     assert either is not None
-    (rows, cols), (row_stride, col_stride), target = x.shape, x.stride(), target_of(x)
-    strips, groups, programs = guard.grids(rows, cols, ROWS.value, COLS.value, target)
-    gain, pending, window = delayed or (None, None, 0.0)
-    two_passes = gain is None or window > 0
-    sums = None if column_sum is None else x.new_empty((groups, cols), dtype=float32)
+    rows, cols = either.shape if rowwise else either.shape[::-1]
+    row_stride, col_stride = (cols, 1) if x.is_contiguous() else x.stride()
+    gain, pending, window = delayed or (None, None, None)
+    inputs, kind = (None, None) if producer is None else (_arguments(producer), producer.kind)
+    # The outputs are fresh, and so aligned. The kernels assume no alignment of the state.
+    alike = (
+        x.data_ptr() & 15,
+        row_stride,
+        col_stride,
+        inputs and (kind, signature(*inputs)),
+        pending is None,
+        rowwise is None,
+        columnwise is None,
+        None if column_sum is None else column_sum.dtype,
+    )
+    first, second, partials, groups, floor, largest, via_fp16 = _plan(
+        either.scheme.key, window, target_of(x), rows, cols, x.dtype, alike
+    )
+    sums = None if column_sum is None else x.new_empty(groups, cols, dtype=float32)
     shared = (
         x,
         row_stride,
         col_stride,
         rows,
         cols,
-        producer and _arguments(producer),
+        inputs,
         rowwise and rowwise.data,
         columnwise and columnwise.data,
         either.scales,
         gain,
         pending,
-        x.new_empty(strips * groups, dtype=float32) if two_passes else None,
+        second and either.scales.new_empty(partials),
         sums,
-        producer and producer.kind,
-        target.arch == 89,
+        kind,
+        via_fp16,
     )
-    # Told no budget, ptxas spills from an fp32 tile to make room for a third program.
-    registers = 128 if x.dtype == float32 else None
-    launch(cast_tensor_first, (strips, groups), x, shared, WARPS, 0, registers)
-    if two_passes:
-        largest = either.scheme.largest
-        own = (column_sum, groups, largest / window if window else 0.0, largest)
-        launch(cast_tensor_second, (programs,), x, shared + own, WARPS)
+    first.run(x, shared)
+    if second is not None:
+        second.run(x, (*shared, column_sum, groups, floor, largest))
     else:
         guard.sum_parts(sums, column_sum)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fp8train.formats import Scheme
-from fp8train.kernels.interface import Cast, Delayed, Producer, allocate_cast
+from fp8train.kernels.interface import Cast, Delayed, Producer, allocate_cast, as_matrix
 from fp8train.kernels.triton import cast_block, cast_nvfp4, cast_row, cast_tensor
 
 
@@ -17,22 +17,24 @@ def cast(
     column_sum: torch.dtype | None,
     producer: Producer | None,
 ) -> Cast:
-    if column_sum and (not x.is_contiguous() or x.data_ptr() % 16):
-        # The order of a sum follows the layout that a tile is loaded in, and must not vary.
-        x = x.clone(memory_format=torch.contiguous_format)
-    out = allocate_cast(x, rowwise, columnwise, column_sum)
     scheme = rowwise or columnwise
     assert scheme is not None
-    if scheme.kind == "nvfp4":
+    kind, contiguous = scheme.kind, x.is_contiguous()
+    if kind != "tensor" or not contiguous:
+        x = as_matrix(x)
+    if column_sum and (not x.is_contiguous() or x.data_ptr() % 16):
+        # The order of a sum follows the layout that a tile is loaded in, and must not vary.
+        x = x.detach().clone(memory_format=torch.contiguous_format)
+    copies = out = allocate_cast(x, rowwise, columnwise, column_sum)
+    if kind == "nvfp4":
         cast_nvfp4.cast(x, out, delayed, counter)
         return out
-    copies = out
-    if x.stride(0) == 1 and not x.is_contiguous() and producer is None:
+    if not contiguous and x.stride(0) == 1 and not x.is_contiguous() and producer is None:
         # Loads are wide only along rows, and these schemes treat both directions alike.
         x, copies = x.t(), Cast(out.columnwise, out.rowwise, None)
-    if scheme.kind == "tensor":
+    if kind == "tensor":
         cast_tensor.cast(x, copies, delayed, producer)
-    elif scheme.kind == "row":
+    elif kind == "row":
         cast_row.cast(x, copies)
     else:
         cast_block.cast(x, copies)

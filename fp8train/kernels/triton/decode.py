@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fp8train.formats import QuantizedTensor
 from fp8train.formats.scheme import ceil_div
+from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import store_tile, swizzled_offsets
 from fp8train.kernels.triton.numerics import nan_like
-from fp8train.kernels.triton.runtime import launch
 
 ROWS, COLS = tl.constexpr(32), tl.constexpr(128)
 

@@ -12,7 +12,7 @@ from fp8train.kernels.triton.memory import block_scale_offsets
 
 
 @triton.jit
-def _step_scales(
+def step_scales(
     scales: tl.tensor,
     step: tl.tensor,
     top: tl.tensor,
@@ -70,14 +70,14 @@ def gemm_blockwise(
         for step in tl.range(steps, num_stages=STAGES):
             x = load_operand(a, a_stride, top, step * BLOCK_K, M, K, BLOCK_M, BLOCK_K)
             y = load_operand(b, b_stride, left, step * BLOCK_K, N, K, BLOCK_N, BLOCK_K)
-            down = _step_scales(a_scales, step, top, M, BLOCK_M, A_SQUARE, a_stride is None)
+            down = step_scales(a_scales, step, top, M, BLOCK_M, A_SQUARE, a_stride is None)
             if B_SQUARE:
                 # Read as a vector, which the pipeliner prefetches; a scalar load it would not.
                 same = tl.zeros([BLOCK_M], tl.int32) + left // 128
                 across = tl.load(b_scales + block_scale_offsets(same, step, tl.cdiv(N, 128)))
                 factor = (down * across)[:, None]
             else:
-                across = _step_scales(b_scales, step, left, N, BLOCK_N, False, a_stride is None)
+                across = step_scales(b_scales, step, left, N, BLOCK_N, False, a_stride is None)
                 factor = down[:, None] * across[None, :]
             acc += tl.dot(x, y.T) * factor
         top, left = tile_origin(finished, M, N, BLOCK_M, BLOCK_N)

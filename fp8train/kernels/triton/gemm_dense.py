@@ -2,7 +2,7 @@
 
 With descriptors it is persistent: one program per processor walks the tiles, and the flattened
 loop fetches the next tile's operands during this one's epilogue. With pointers (sm_89, or
-operands that TMA refuses) each program takes one tile. Tile shapes come from `tiles.json`.
+operands that TMA refuses) each program takes one tile.
 """
 
 import triton

@@ -46,7 +46,7 @@ def load_operand(
 
 
 @triton.jit
-def _finish(
+def finish_tile(
     acc: tl.tensor,
     out: tl.tensor,
     a_scale: tl.tensor,
@@ -111,6 +111,8 @@ def epilogue(
     """Scale, add the bias and store, in two halves: that frees shared memory for one more stage."""
     HALF: tl.constexpr = acc.shape[1] // 2
     first, second = acc.reshape(acc.shape[0], 2, HALF).permute(0, 2, 1).split()
-    _finish(first, out, a_scale, b_scale, extras, top, left, M, N, SCALING, TMA_STORE, VIA_FP16)
+    finish_tile(first, out, a_scale, b_scale, extras, top, left, M, N, SCALING, TMA_STORE, VIA_FP16)
     left += HALF
-    _finish(second, out, a_scale, b_scale, extras, top, left, M, N, SCALING, TMA_STORE, VIA_FP16)
+    finish_tile(
+        second, out, a_scale, b_scale, extras, top, left, M, N, SCALING, TMA_STORE, VIA_FP16
+    )

@@ -1,134 +1,210 @@
-"""Choosing the GEMM kernel for two operands, and laying out its launch."""
+"""Laying out the launch of the GEMM kernel that `choice` has picked."""
 
+import contextvars
+import functools
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp8train.formats import QuantizedTensor
+from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.scheme import ceil_div, round_up
 from fp8train.formats.swizzle import tile_counts
+from fp8train.kernels.choice import Choice, choose, describe
 from fp8train.kernels.interface import Epilogue, block_scale_stride
-from fp8train.kernels.triton import tiles
 from fp8train.kernels.triton.decode import to_bf16
 from fp8train.kernels.triton.gemm_blockwise import gemm_blockwise
+from fp8train.kernels.triton.gemm_chunked import gemm_chunked
 from fp8train.kernels.triton.gemm_dense import gemm_dense
 from fp8train.kernels.triton.gemm_microscaled import gemm_microscaled
-from fp8train.kernels.triton.runtime import Target, launch, target_of
+from fp8train.kernels.triton.gemm_specialized import gemm_specialized
+from fp8train.kernels.triton.launching import CACHE_SIZE, Launcher, launch, signature
+from fp8train.kernels.triton.runtime import target_of
+
+# Places among the kernels' arguments. `gemm_microscaled` has its scales right after its operands.
+_A, _A_SCALES, _B, _B_SCALES, _OUT = 0, 2, 3, 5, 6
 
 
-def matmul(a: QuantizedTensor, b: QuantizedTensor, fast_accum: bool, epilogue: Epilogue) -> Tensor:
-    bias, amax_out, scale_result, out_dtype = epilogue
-    out = a.data.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
+def matmul(
+    a: QuantizedTensor, b: QuantizedTensor, promote_every: int, epilogue: Epilogue
+) -> Tensor:
+    choice = choose(describe(a, b, promote_every, epilogue), target_of(a.data))
+    return multiply(a, b, choice, epilogue)
+
+
+def multiply(a: QuantizedTensor, b: QuantizedTensor, choice: Choice, epilogue: Epilogue) -> Tensor:
+    bias, amax_out, scale_result, out_dtype, leading = epilogue
+    rows, cols, kind = a.shape[0], b.shape[0], a.scheme.kind
+    out = a.data.new_empty(*((rows,) if leading is None else leading), cols, dtype=out_dtype)
     extras = (None if bias is None else bias.contiguous(), amax_out, scale_result)
-    target, kind = target_of(out), a.scheme.kind
+    operands: tuple[Any, ...]
+    scaling: tuple[Any, ...]
     if kind == "tensor" or kind == "row":
-        scaling = f"{kind},{b.scheme.kind}"
-        operands = (a.data, a.scales.contiguous(), b.data, b.scales.contiguous())
-        family = "fast" if fast_accum else "promoted"
-        _walk(gemm_dense, family, target, operands, out, extras, scaling, not fast_accum)
-    elif kind == "block":
-        operands = (_aligned(a.data), a.scales, _aligned(b.data), b.scales)
-        squares = (a.scheme.block_rows > 1, b.scheme.block_rows > 1)
-        _walk(gemm_blockwise, "blockwise", target, operands, out, extras, *squares)
-    elif target.arch >= 100:
-        _microscaled(a, b, target, out, extras)
+        x, y = (a.data, b.data) if choice.packed else (_k_major(a.data), _k_major(b.data))
+        operands = (x, a.scales.contiguous(), y, b.scales.contiguous())
+        scaling = (kind, b.scheme.kind)
+    elif choice.family == "bf16":
+        operands = (to_bf16(a), a.global_gain, to_bf16(b), b.global_gain)
+        scaling = (_global_scaling(a),)
+    elif choice.family == "blockwise":
+        operands = (_aligned(a.data), _by_step(a.scales), _aligned(b.data), _by_step(b.scales))
+        scaling = (a.scheme.block_rows > 1, b.scheme.block_rows > 1)
+        if choice.implementation == "specialized":
+            _specialized(choice, operands, out, extras, scaling)
+            return out
     else:
-        decoded = (to_bf16(a), a.global_gain, to_bf16(b), b.global_gain)
-        _walk(gemm_dense, "bf16", target, decoded, out, extras, _global_scaling(a), False)
+        _microscaled(a, b, choice, out, extras)
+        return out
+
+    x, x_scales, y, y_scales = operands
+    depth = x.shape[1]
+    strides = (depth, depth) if choice.packed else (x.stride(0), y.stride(0))
+    # The output is fresh, and so aligned. So is whatever TMA reads.
+    data = (x.dtype, y.dtype) if choice.tma else signature(x, y)
+    alike = (strides, data, signature(x_scales, y_scales, *extras))
+    launcher, sizes = _walk(choice, scaling, rows, depth, cols, out_dtype, alike)
+    x_stride, y_stride = (None, None) if choice.tma else strides
+    launcher.run(out, (x, x_stride, x_scales, y, y_stride, y_scales, out, extras, *sizes))
     return out
 
 
+@functools.lru_cache(CACHE_SIZE)
 def _walk(
-    kernel: Any,
-    family: str,
-    target: Target,
-    operands: tuple[Any, ...],
-    out: Tensor,
-    extras: tuple[Tensor | None, ...],
-    *constants: Any,
-) -> None:
-    """Launch a kernel that reads its operands through TMA where it can, else through pointers."""
-    a, a_scales, b, b_scales = operands
-    (a, a_suits), (b, b_suits) = _k_major(a), _k_major(b)
-    plan = tiles.plan(
-        target, family, a_suits and b_suits, out.shape, a.shape[1], out.element_size()
-    )
-    tile, grid, tma, tma_store, sizes = plan
-    m, n, k, warps, stages, _ = tile
-    if family == "blockwise":
-        a_square, b_square = constants
-        a_scales = _block_scales(a_scales, m if tma and not a_square else 0)
-        b_scales = _block_scales(b_scales, n if tma and not b_square else 0)
-        constants = (stages, *constants)
-    if tma:
-        inputs = (_descriptor(a, [m, k]), None, a_scales, _descriptor(b, [n, k]), None, b_scales)
+    choice: Choice,
+    scaling: tuple[Any, ...],
+    rows: int,
+    depth: int,
+    cols: int,
+    out_dtype: torch.dtype,
+    _: object,
+) -> tuple[Launcher, tuple[Any, ...]]:
+    """The launcher of a kernel that walks its tiles, and its arguments from M on.
+
+    It reads through TMA where it can, else through pointers. The last argument here keeps unlike
+    launches apart.
+    """
+    (m, n, k, warps, stages, resident), target, tma = choice.tile, choice.target, choice.tma
+    tma_store = tma and cols * out_dtype.itemsize % 16 == 0
+    boxes = {_A: [m, k], _B: [n, k]} if tma else {}
+    if tma_store:
+        boxes[_OUT] = [m, n // 2]
+    if choice.family == "blockwise":
+        kernel, constants = gemm_blockwise, (stages, *scaling)
+        sides = zip((_A_SCALES, _B_SCALES), (m, n), scaling, strict=True)
+        boxes |= {at: [1, height] for at, height, square in sides if tma and not square}
+    elif choice.family == "chunked":
+        kernel, constants = gemm_chunked, (",".join(scaling), choice.promote_every // k)
     else:
-        inputs = (a, a.stride(0), a_scales, b, b.stride(0), b_scales)  # type: ignore[assignment]
-    output = _descriptor(out, [m, n // 2]) if tma_store else out
+        promote = choice.family in ("promoted", "unaligned") and choice.promote_every > 0
+        kernel, constants = gemm_dense, (",".join(scaling), promote)
+    tiles = ceil_div(rows, m) * ceil_div(cols, n)
+    programs = min(tiles, target.processors * resident) if tma else tiles
     # Told no budget, ptxas spills in an FP8 epilogue to make room for a second program.
-    registers = 255 if out.element_size() == 1 else None
-    arguments = (*inputs, output, extras, *sizes, *constants)
-    launch(kernel, grid, out, arguments, warps, stages, registers)
+    registers = 255 if out_dtype.itemsize == 1 else None
+    sizes = (
+        rows,
+        cols,
+        None if tma else depth,
+        ceil_div(depth, k),
+        m,
+        n,
+        k,
+        tma_store,
+        target.arch,
+    )
+    return Launcher(kernel, (programs,), warps, stages, registers, boxes), sizes + constants
+
+
+def _specialized(
+    choice: Choice, operands: tuple[Tensor, ...], out: Tensor, extras: tuple, squares: tuple
+) -> None:
+    rows, cols, tile = len(operands[0]), len(operands[2]), choice.tile
+    grid = (min(ceil_div(rows, tile.m) * ceil_div(cols, tile.n), choice.target.processors),)
+    arguments = (*operands, out, extras, rows, cols, operands[0].shape[1], *squares)
+    # Descriptors made on the device need scratch memory. Setting Triton's allocator in a copy of
+    # the context leaves the user's own in place.
+    context = contextvars.copy_context()
+    context.run(triton.set_allocator, lambda size, *_: out.new_empty(size, dtype=torch.uint8))
+    context.run(launch, gemm_specialized, grid, out, arguments, tile.warps, tile.stages)
 
 
 def _microscaled(
-    a: QuantizedTensor, b: QuantizedTensor, target: Target, out: Tensor, extras: tuple[Any, ...]
+    a: QuantizedTensor, b: QuantizedTensor, choice: Choice, out: Tensor, extras: tuple
 ) -> None:
-    scheme, (rows, cols) = a.scheme, out.shape
-    tile, count = tiles.choose(target, scheme.kind, True, rows, cols, out.element_size())
-    scale_tiles = tile.k // scheme.row_bytes(4 * scheme.block_cols)
     operands: list[Any] = []
-    for q, height in ((a, tile.m), (b, tile.n)):
-        down, across = tile_counts(*scheme.scale_shape(*q.shape))
+    for q in (a, b):
+        down, across = tile_counts(*q.scheme.scale_shape(*q.shape))
         # A TMA box is at most 256 long, so each 512-byte tile is described as two halves.
         scales = _aligned(q.scales).view(1, down, across, 2, 256)
-        operands += [
-            _descriptor(_aligned(q.data), [height, tile.k]),
-            _descriptor(scales, [1, height // 128, scale_tiles, 2, 256]),
-            q.global_gain,
-        ]
-    tma_store = cols * out.element_size() % 16 == 0
-    arguments = (
-        *operands,
-        _descriptor(out, [tile.m, tile.n // 2]) if tma_store else out,
-        *(extras, rows, cols, ceil_div(a.data.shape[1], tile.k)),
-        *(tile.m, tile.n, tile.k, tma_store, scheme.element, _global_scaling(a), scale_tiles),
+        operands += [_aligned(q.data), scales, q.global_gain]
+    alike = (a.shape, signature(*operands, *extras))
+    launcher, sizes = _microscaled_plan(
+        choice, a.scheme.key, _global_scaling(a), *a.data.shape, b.shape[0], out.dtype, alike
     )
-    launch(gemm_microscaled, (count,), out, arguments, tile.warps, tile.stages)
+    launcher.run(out, (*operands, out, extras, *sizes))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _microscaled_plan(
+    choice: Choice,
+    scheme_key: str,
+    scaling: str,
+    rows: int,
+    depth: int,
+    cols: int,
+    out_dtype: torch.dtype,
+    _: object,
+) -> tuple[Launcher, tuple[Any, ...]]:
+    scheme, (m, n, k, warps, stages, _) = Scheme.from_key(scheme_key), choice.tile
+    scale_tiles = k // scheme.row_bytes(4 * scheme.block_cols)
+    boxes: dict[int, list[int]] = {}
+    for at, height in ((_A, m), (_B, n)):
+        boxes |= {at: [height, k], at + 1: [1, height // 128, scale_tiles, 2, 256]}
+    if tma_store := cols * out_dtype.itemsize % 16 == 0:
+        boxes[_OUT] = [m, n // 2]
+    grid = (ceil_div(rows, m) * ceil_div(cols, n),)
+    sizes = (
+        rows,
+        cols,
+        ceil_div(depth, k),
+        m,
+        n,
+        k,
+        tma_store,
+        scheme.element,
+        scaling,
+        scale_tiles,
+    )
+    return Launcher(gemm_microscaled, grid, warps, stages, None, boxes), sizes
 
 
 def _global_scaling(q: QuantizedTensor) -> str:
     return "none" if q.global_gain is None else "gains"
 
 
-def _descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor:
-    """Skips the constructor's checks, which cost more than the launch and which we have made."""
-    descriptor = object.__new__(TensorDescriptor)
-    descriptor.base, descriptor.block_shape = tensor, block
-    descriptor.shape, descriptor.strides = tensor.shape, tensor.stride()
-    return descriptor
-
-
-def _k_major(matrix: Tensor) -> tuple[Tensor, bool]:
-    """The operand with K contiguous, as tensor cores need it, and whether TMA can read it."""
-    (stride, step), (rows, cols) = matrix.stride(), matrix.shape
-    if step != 1 and cols > 1:
-        return matrix.new_empty((rows, round_up(cols, 16)))[:, :cols].copy_(matrix), True
-    aligned = (matrix.data_ptr() | stride * matrix.element_size()) % 16 == 0
-    return matrix, aligned and step == 1 and stride >= cols
+def _k_major(matrix: Tensor) -> Tensor:
+    """The operand with K contiguous, as tensor cores need it."""
+    if matrix.stride()[1] == 1 or matrix.shape[1] == 1:
+        return matrix
+    rows, cols = matrix.shape
+    return matrix.new_empty((rows, round_up(cols, 16)))[:, :cols].copy_(matrix)
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+    """`is_contiguous` alone would let a single row have any stride."""
+    plain = tensor.is_contiguous() and (tensor.dim() == 1 or tensor.stride(0) == tensor.shape[1])
+    if plain and tensor.data_ptr() % 16 == 0:
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-def _block_scales(scales: Tensor, tma_height: int) -> Tensor | TensorDescriptor:
-    """Offloading hooks may hand saved scales back in another layout than they were made in."""
+def _by_step(scales: Tensor) -> Tensor:
+    """Block scales with one row for each step along K.
+
+    Offloading hooks may hand saved scales back in another layout than they were made in.
+    """
     strides = (1, block_scale_stride(len(scales)))
     if scales.stride() != strides or scales.data_ptr() % 16:
         scales = scales.new_empty_strided(scales.shape, strides).copy_(scales)
-    return _descriptor(scales.t(), [1, tma_height]) if tma_height else scales
+    return scales.t()

@@ -6,21 +6,18 @@ Nothing needs zeroing and nothing reaches the host. Without a frozen gain the fi
 measures and the second always casts. Without the guard there is no second pass.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 
 from fp8train.formats.scheme import ceil_div
+from fp8train.kernels.targets import Target
 from fp8train.kernels.triton.numerics import gain_for
-from fp8train.kernels.triton.runtime import Target
 
 # The most programs of a first pass. It is the same on every GPU, and so are the column sums.
 MAX_PARTIALS = tl.constexpr(2048)
 
 
-@functools.lru_cache(maxsize=4096)
 def grids(
     rows: int, cols: int, tile_rows: int, tile_cols: int, target: Target
 ) -> tuple[int, int, int]:

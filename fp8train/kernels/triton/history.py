@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fp8train.kernels import reference
 from fp8train.kernels.interface import Slot
+from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.numerics import gain_for
-from fp8train.kernels.triton.runtime import address_table, launch, reaching
+from fp8train.kernels.triton.runtime import address_table, reaching
 
 CHUNK = tl.constexpr(256)
 

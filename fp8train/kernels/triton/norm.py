@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fp8train.formats.scheme import ceil_div
 from fp8train.kernels.triton import guard
+from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import load_tile, store_column_sums, store_tile
 from fp8train.kernels.triton.numerics import divide
-from fp8train.kernels.triton.runtime import launch, target_of
+from fp8train.kernels.triton.runtime import target_of
 
 SUM_ROWS, SUM_COLS = tl.constexpr(4), tl.constexpr(512)
 ROWS, COLS = tl.constexpr(32), tl.constexpr(128)

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from fp8train.kernels import backends
+from fp8train.kernels.targets import TARGETS, Target
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -17,20 +17,6 @@ if INTERPRETED:
     from fp8train.kernels.triton import interpreter
 
     interpreter.install()
-
-
-class Target(NamedTuple):
-    arch: int  # the compute capability, as in sm_90
-    processors: int
-    shared_bytes: int  # the most that one program may use
-
-
-TARGETS = {
-    "sm_89": Target(89, 142, 101_376),
-    "sm_90": Target(90, 132, 232_448),
-    "sm_100": Target(100, 148, 232_448),
-    "sm_120": Target(120, 170, 101_376),
-}
 
 # The interpreter plays a Hopper so small that persistent programs loop even on small inputs.
 _pretended: Target | None = TARGETS["sm_90"]._replace(processors=3) if INTERPRETED else None
@@ -69,35 +55,6 @@ def check_device(device: torch.device) -> None:
             f"backend 'triton' cannot run here: {reason}. Use backend='reference', or set "
             "TRITON_INTERPRET=1 before Python starts to interpret the kernels on a CPU"
         )
-
-
-def launch(
-    kernel: Any,
-    grid: tuple[int, ...],
-    on: Tensor,
-    args: tuple[Any, ...],
-    warps: int = 4,
-    stages: int = 0,
-    registers: int | None = None,
-) -> None:
-    """Launch on the device of `on`: Triton itself always uses the current one.
-
-    Only the pipelined kernels, the GEMMs, may fuse multiplies into additions. The others must
-    round as the reference does, whatever Triton's default is.
-    """
-    if on.is_cuda and on.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(on.device):
-            launch(kernel, grid, on, args, warps, stages, registers)
-        return
-    kernel.run(
-        *args,
-        grid=grid,
-        warmup=False,
-        num_warps=warps,
-        num_stages=stages or 1,
-        maxnreg=registers,
-        enable_fp_fusion=stages > 0,
-    )
 
 
 def address_table(rows: Sequence[Sequence[int]], like: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8train.formats.scheme import ceil_div
+from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import load_tile, store_tile
-from fp8train.kernels.triton.runtime import launch
 
 ROWS, COLS = tl.constexpr(8), tl.constexpr(256)
 

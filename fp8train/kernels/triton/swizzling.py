@@ -4,7 +4,7 @@ A program moves 128×64 scales, which are sixteen adjacent 512-byte tiles on the
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import triton
 import triton.language as tl
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fp8train.formats.scheme import ceil_div
 from fp8train.formats.swizzle import swizzled_size
-from fp8train.kernels.triton.runtime import address_table, launch, reaching
+from fp8train.kernels.triton.launching import launch
+from fp8train.kernels.triton.runtime import address_table, reaching
 
 COLS = tl.constexpr(64)
 
@@ -59,18 +60,19 @@ def move_scales(
 
 def swizzle(scales: Sequence[Tensor]) -> list[Tensor]:
     flats = [tensor.new_empty((swizzled_size(*tensor.shape),)) for tensor in scales]
-    _move([tensor.contiguous() for tensor in scales], flats, True)
+    mover([tensor.contiguous() for tensor in scales], flats, True)()
     return flats
 
 
 def unswizzle(flats: Sequence[Tensor], shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
     scales = [flat.new_empty(shape) for flat, shape in zip(flats, shapes, strict=True)]
     aligned = [flat.clone() if flat.data_ptr() % 16 else flat for flat in flats]
-    _move(scales, [flat.contiguous() for flat in aligned], False)
+    mover(scales, [flat.contiguous() for flat in aligned], False)()
     return scales
 
 
-def _move(scales: Sequence[Tensor], flats: Sequence[Tensor], swizzle: bool) -> None:
+def mover(scales: Sequence[Tensor], flats: Sequence[Tensor], swizzle: bool) -> Callable[[], None]:
+    """The launch that fills `flats` from `scales`, or the other way, with its table in place."""
     rows, programs, alignment = [], 0, 16
     for compact, flat in zip(scales, flats, strict=True):
         if compact.numel():
@@ -78,8 +80,13 @@ def _move(scales: Sequence[Tensor], flats: Sequence[Tensor], swizzle: bool) -> N
             rows.append([programs, compact.data_ptr(), flat.data_ptr(), height, width])
             programs += ceil_div(height, 128) * ceil_div(width, COLS.value)
             alignment = math.gcd(alignment, compact.data_ptr(), width)
-    if rows:
-        table = address_table(rows, flats[0])
-        arguments = (table, len(rows), (len(rows) - 1).bit_length(), swizzle, alignment)
+    if not rows:
+        return lambda: None
+    table = address_table(rows, flats[0])
+    arguments = (table, len(rows), (len(rows) - 1).bit_length(), swizzle, alignment)
+
+    def move() -> None:
         with reaching([*scales, *flats]):
             launch(move_scales, (programs,), table, arguments)
+
+    return move

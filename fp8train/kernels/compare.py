@@ -56,8 +56,9 @@ def same_quantized(
 def within(what: str, got: Tensor, expected: Tensor, allowed: Tensor | float) -> None:
     if got.shape != expected.shape:
         raise Mismatch(f"{what}: got shape {list(got.shape)}, not {list(expected.shape)}")
-    got = got.to(expected.device)
-    _fail_where(what, ~((got.double() - expected.double()).abs() <= allowed), got, expected)
+    got, expected = got.to(expected.device).double(), expected.double()
+    alike = (got == expected) | (got.isnan() & expected.isnan())
+    _fail_where(what, ~(alike | ((got - expected).abs() <= allowed)), got, expected)
 
 
 class Poisoned(TorchFunctionMode):

@@ -1,0 +1,91 @@
+"""The backends "triton", "cublas" and "auto" where Triton runs.
+
+They share the Triton kernels, each of which passes the self-check before its first result is used.
+They differ in who multiplies, and in what follows a failed check.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from fp8train.formats import QuantizedTensor
+from fp8train.kernels import cublas, reference, self_check, triton, trust
+from fp8train.kernels.choice import choose, describe
+from fp8train.kernels.interface import FUNCTIONS, Epilogue
+from fp8train.kernels.triton.gemms import multiply
+from fp8train.kernels.triton.runtime import target_of
+
+Function = Callable[..., Any]
+
+
+class GpuBackend:
+    """Implements `Backend`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._detours: dict[trust.Kernel, Function] = {}
+        products = {"triton": triton.matmul, "cublas": cublas.matmul, "auto": _best_matmul}
+        for function in FUNCTIONS:
+            run = products[name] if function == "matmul" else getattr(triton, function)
+            setattr(self, function, self._checked(function, run))
+
+    def _checked(self, name: str, run: Function) -> Function:
+        """An untrusted launch raises before it writes, and what ran before it may run again."""
+
+        def call(*args: Any) -> Any:
+            while True:
+                try:
+                    return run(*args)
+                except trust.Untrusted as untrusted:
+                    kernel = untrusted.kernel
+                if kernel not in trust.failures:
+                    on_samples = _matmul_as_for(*args) if name == "matmul" else run
+                    self_check.check_kernel(kernel, name, on_samples, args)
+                if kernel in trust.failures:
+                    return self._detour(kernel, name, args)(*args)
+
+        return call
+
+    def _detour(self, kernel: trust.Kernel, name: str, args: tuple) -> Function:
+        """What "auto" runs in place of a kernel that failed. A named backend has nothing."""
+        if kernel in self._detours:
+            return self._detours[kernel]
+        fault = (
+            f"fp8train's self-check failed on {kernel.machine}. Kernel {trust.failures[kernel]}."
+        )
+        advice = (
+            "Another Triton version may compile it correctly; `fp8train doctor` checks them all."
+        )
+        if self._name != "auto":
+            raise RuntimeError(
+                f"{fault} backend='auto' goes round the kernel, and backend='reference' uses none. "
+                f"{advice}"
+            )
+        ways: dict[str, Function] = {"cuBLAS": cublas.matmul} if name == "matmul" else {}
+        ways["the reference, which is far slower,"] = getattr(reference, name)
+        for way, function in ways.items():
+            if (reason := self_check.why_wrong(name, function, args)) is None:
+                warnings.warn(f"{fault} Instead, {way} runs: it passed. {advice}", stacklevel=2)
+                return self._detours.setdefault(kernel, function)
+        raise RuntimeError(f"{fault} Plain torch fails on this GPU too ({reason}); use another.")
+
+
+def _best_matmul(
+    a: QuantizedTensor, b: QuantizedTensor, promote_every: int, epilogue: Epilogue
+) -> Tensor:
+    choice = choose(describe(a, b, promote_every, epilogue), target_of(a.data), True)
+    if choice.implementation == "cublas":
+        return cublas.scaled_product(a, b, promote_every, epilogue)
+    return multiply(a, b, choice, epilogue)
+
+
+def _matmul_as_for(
+    a: QuantizedTensor, b: QuantizedTensor, promote_every: int, epilogue: Epilogue
+) -> Function:
+    """A `matmul` that keeps this product's kernel and tile, whatever its own operands' sizes."""
+    choice = choose(describe(a, b, promote_every, epilogue), target_of(a.data))
+    # On so few processors, even a small product makes each program walk several tiles.
+    choice = choice._replace(target=choice.target._replace(processors=2))
+    return lambda a, b, _, epilogue: multiply(a, b, choice, epilogue)
