@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-import torch
-
+from fp8train.kernels import gpus
 from fp8train.modules.linear import Fp8Linear
 
 
@@ -27,17 +26,16 @@ _GPUS = (
 # The share of those peaks that published H100 measurements reach.
 _BF16_SHARE, _FP8_SHARE, _BLOCKWISE_SHARE, _COPY_SHARE = 0.80, 0.61, 0.46, 0.90
 # Python and launches for one forward plus backward: no call is quicker, however small.
-_HOST_SECONDS_BF16, _HOST_SECONDS_FP8 = 80e-6, 500e-6
+_HOST_SECONDS_BF16, _HOST_SECONDS_FP8 = 80e-6, 360e-6
 
 
-def gpu_for(device: torch.device) -> Gpu:
-    """The GPU that the model is on or will move to; an H100's rates if that one is unknown."""
-    if not torch.cuda.is_available():
+def rates_of(gpu: gpus.Gpu | None) -> Gpu:
+    """An H100's, if the GPU is absent or unknown."""
+    if gpu is None:
         return _GPUS[1]._replace(name="H100 (no GPU was found)")
-    properties = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
-    unknown = Gpu(f"H100 (none are known for {properties.name})", *_GPUS[1][1:3])
-    found = next((gpu for gpu in _GPUS if gpu.name in properties.name), unknown)
-    return found._replace(block_scales=properties.major >= 10)
+    unknown = Gpu(f"H100 (none are known for {gpu.name})", *_GPUS[1][1:3])
+    found = next((rates for rates in _GPUS if rates.name in gpu.name), unknown)
+    return found._replace(block_scales=gpu.arch >= 100)
 
 
 def gain(layer: Fp8Linear, tokens: int, gpu: Gpu) -> float:

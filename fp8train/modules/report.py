@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fp8train.kernels import backends, gpus, tiles
+from fp8train.kernels.choice import usual_family
 from fp8train.modules import all_gather, estimate
 from fp8train.modules.linear import Fp8Linear
 from fp8train.modules.matmuls import other_matmuls, token_share
@@ -79,7 +81,8 @@ def build_report(
 ) -> ConversionReport:
     modules = named_modules(model)
     layers = {c.name: c.module for c in choices if isinstance(c.module, Fp8Linear)}
-    gpu = estimate.gpu_for(next(iter(layers.values()))._device())
+    found = gpus.find(next(iter(layers.values()))._device())
+    gpu = estimate.rates_of(found)
     rows, quantized, total = [], 0.0, 0.0
     for choice in choices:
         (inputs, outputs), layer = features(choice.module), layers.get(choice.name)
@@ -96,6 +99,7 @@ def build_report(
         total += math.prod(sizes) * token_share(name, modules)
 
     notes = _recipe_notes(list(layers.values()), gpu) + _gather_notes(list(layers.values()))
+    notes += _tuning_notes(list(layers.values()), found)
     if idle := [
         c.name for c in choices if c.overridden and c.recipe is None and c.reason != EXCLUDED
     ]:
@@ -145,6 +149,27 @@ def _recipe_notes(layers: Sequence[Fp8Linear], gpu: estimate.Gpu) -> list[str]:
             "the recipe field recompute_weight=True frees them, as FSDP does by default."
         )
     return notes
+
+
+def _tuning_notes(layers: Sequence[Fp8Linear], gpu: gpus.Gpu | None) -> list[str]:
+    if gpu is None or gpu.arch < backends.LEAST_ARCH:
+        return []
+    used = {
+        usual_family(layer.recipe.scheme("input"), gemm.promote_every, gpu.arch)
+        for layer in layers
+        for gemm in layer._gemms
+        if gemm.quantized and gemm.backend in ("auto", "triton")
+    }
+    try:
+        untimed = sorted(name for name in used if not tiles.families(gpu.arch)[name]["large"].gpu)
+    except (ValueError, OSError) as error:
+        return [f"No GEMM will run: {error}."]
+    if not untimed:
+        return []
+    return [
+        f"The table of GEMMs ({', '.join(untimed)}) was never timed against cuBLAS on the "
+        f"{gpu.name}, so they may be slower than they could be. Run `fp8train bench --tune` once."
+    ]
 
 
 def _gather_notes(layers: Sequence[Fp8Linear]) -> list[str]:
