@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 FLOOR ?= .venv-floor
+OUT ?= runs/gpu
 # One torch thread per process: the suite runs one process per core.
-PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile \
+	--no-loadscope-reorder $(ARGS)
 
 # $(call install,DIRECTORY,EXTRA REQUIREMENTS)
 define install
@@ -12,10 +14,15 @@ define install
 	touch $(1)/.installed
 endef
 
-.PHONY: train test test-floor lint
+.PHONY: train gpu test test-floor lint
 
 train: $(VENV)/.installed
 	$(VENV)/bin/fp8train train $(ARGS)
+
+# Installs nothing, so it needs no network: it takes $(VENV) if there is one, else $(PYTHON).
+gpu:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(VENV)/bin/python),$(PYTHON)) \
+		benchmarks/gpu_report.py "$(OUT)" $(ARGS)
 
 test: $(VENV)/.installed
 	$(call PYTEST,$(VENV))

@@ -69,7 +69,8 @@ class MetricsLog(CSVLogger):
     """Writes `metrics.csv` straight into `out`, after the rows of a run that is being resumed."""
 
     def __init__(self, out: Path) -> None:
-        super().__init__(out, name="", version="")
+        # Each row is written at once, so that a run that is killed keeps its losses.
+        super().__init__(out, name="", version="", flush_logs_every_n_steps=1)
 
     @property
     @rank_zero_experiment
