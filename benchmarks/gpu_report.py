@@ -8,16 +8,16 @@ is cut short keeps them.
 import argparse
 import contextlib
 import csv
+import json
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from fp8train.doctor.runner import write_json
+from fp8train.doctor.runner import OUT_OF_TIME, write_json
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARES = {"doctor": 3, "tune": 5, "bench": 6, "train": 4}
@@ -52,20 +52,44 @@ def run_stage(name: str, seconds: float, out: Path, train_arguments: list[str]) 
     # The tuned table is one of the results, and the later stages run on it.
     environment = {**os.environ, "FP8TRAIN_TILES": str(out / "tiles.json")}
     log, results = out / f"{name}.log", out / f"{name}.json"
-    results.unlink(missing_ok=True)
-    if name != "train":
-        command = ["bench", "--tune"] if name == "tune" else [name]
-        limits = ["--json", str(results), "--seconds", f"{max(1, seconds - MARGIN_SECONDS):.0f}"]
-        return run_command([*command, *limits], seconds, log, environment)
-    with tempfile.TemporaryDirectory() as run:  # its checkpoint takes gigabytes
-        words = ["train", str(ROOT / "configs" / "gpu.yaml"), *SHORT_RUN, *train_arguments]
-        try:
-            return run_command([*words, f"out={run}"], seconds, log, environment)
-        finally:
-            metrics = Path(run, "metrics.csv")
-            lines = metrics.read_text().splitlines() if metrics.exists() else []
-            rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(lines)]
-            write_json(results, {"command": words, "metrics": rows})
+    if name == "train":
+        return run_training(train_arguments, seconds, out, environment)
+    command = ["bench", "--tune", "--only", "large"] if name == "tune" else [name]
+    limits = ["--json", str(results), "--seconds", f"{max(1, seconds - MARGIN_SECONDS):.0f}"]
+    status = run_command([*command, *limits], seconds, log, environment)
+    return "cut short" if status == "failed" and only_lacked_time(results) else status
+
+
+def only_lacked_time(results: Path) -> bool:
+    """The commands count what they did not reach as failed."""
+    record = json.loads(results.read_text("utf-8")) if results.exists() else {}
+    errors = [one["detail"] for one in record.get("findings", ()) if one["status"] == "FAILED"]
+    errors += [row["error"] for row in record.get("rows", ()) if "error" in row]
+    return bool(errors) and all(error.endswith(OUT_OF_TIME) for error in errors)
+
+
+def run_training(
+    arguments: list[str], seconds: float, out: Path, environment: dict[str, str]
+) -> str:
+    run = out / "train"
+    words = [
+        "train",
+        str(ROOT / "configs" / "gpu.yaml"),
+        *SHORT_RUN,
+        *arguments,
+        f"out={run}",
+        "--force",
+    ]
+    try:
+        return run_command(words, seconds, out / "train.log", environment)
+    finally:
+        lines = (
+            (run / "metrics.csv").read_text().splitlines() if (run / "metrics.csv").exists() else []
+        )
+        rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(lines)]
+        write_json(out / "train.json", {"command": words, "metrics": rows})
+        for checkpoint in run.glob("last.*"):  # gigabytes
+            checkpoint.unlink()
 
 
 def main() -> int:
@@ -78,7 +102,10 @@ def main() -> int:
     args = parser.parse_intermixed_args()
     out, deadline = args.out.resolve(), time.monotonic() + args.seconds
     out.mkdir(parents=True, exist_ok=True)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the stage is ended and saved
+    for earlier in (*(f"{name}.json" for name in SHARES), "train/metrics.csv"):
+        (out / earlier).unlink(missing_ok=True)
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda *_: sys.exit(1))  # so that the stage is ended and saved
 
     stages: dict[str, dict[str, Any]] = {name: {"status": "not reached"} for name in SHARES}
     for index, (name, share) in enumerate(SHARES.items()):

@@ -1,6 +1,7 @@
 """Shared set-up: one torch thread, seeded randomness, and the interpreter where there is no GPU."""
 
 import os
+import subprocess
 
 import hypothesis
 import pytest
@@ -44,6 +45,16 @@ def table(tmp_path, monkeypatch):
     choice.forget()
     yield tmp_path / "tuned" / "tiles.json"
     choice.forget()
+
+
+@pytest.fixture
+def real_driver(tmp_path, monkeypatch):
+    """Makes new processes find a libcuda that is not our stand-in, as on a machine with a GPU."""
+    folder = tmp_path / "driver"
+    folder.mkdir()
+    command = ["cc", "-shared", "-xc", "-", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
+    subprocess.run(command, input=b"int another_driver;", cwd=folder, check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A layer's three GEMMs, each on its own shape and output type, beside cuBLAS and bf16."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -38,7 +39,9 @@ def _gemm(
     }[gemm]
     (plain, dtype), on_gpu = baseline(device), device.type == "cuda"
     x, w = (torch.randn(rows, shape[1], device=device, dtype=dtype) for rows in shape[::2])
-    a, b = (quantized(t, scheme, "auto") for t, scheme in zip((x, w), schemes, strict=True))
+    # Only a transposed copy can be rotated, and the GEMM does not know whether it was.
+    first, second = (dataclasses.replace(scheme, hadamard=False) for scheme in schemes)
+    a, b = quantized(x, first, "auto"), quantized(w, second, "auto")
     arguments = (a, b, recipe.promotion_interval(gemm), Epilogue(out_dtype=out_dtype))
     # Named, so that a tuned table cannot put cuBLAS on both sides.
     ours = backends.resolve("triton" if on_gpu else "reference", device)

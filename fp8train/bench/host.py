@@ -66,7 +66,7 @@ def _host_seconds(*calls: Callable[[], object]) -> list[float]:
 
 
 def costs() -> list[Row]:
-    """For a process of its own, which can use no real GPU afterwards."""
+    """For a process that was started with `stub_library.environment()`."""
     # Autograd looks for GPUs, and finds the stub.
     warnings.filterwarnings("ignore", "CUDA initialization")
     warnings.filterwarnings("ignore", ".*Profiler clears events")

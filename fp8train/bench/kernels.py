@@ -12,7 +12,7 @@ from fp8train.formats import Scheme
 from fp8train.formats.elements import E4M3
 from fp8train.kernels import backends
 from fp8train.kernels.interface import Backend, Delayed, Producer
-from fp8train.recipes import resolve
+from fp8train.recipes import Recipe, resolve
 from fp8train.recipes.state import new_counter, new_slot
 
 
@@ -34,19 +34,27 @@ def _beside_copy(case: str, call: Callable[[], object], read: Any, written: Any 
     return {"case": case, "shape": tuple(read[0].shape), "seconds": seconds, "note": note}
 
 
+# The rows of a recipe's casts, by the end of their names.
+CASTS = {"input": "", "grad": " grad", "weight": " fp32 weight"}
+
+
 def cast(device_name: str, shape: Shape, recipe_name: str) -> list[Row]:
-    """An input's cast to both copies. A scheme that must read twice is credited with both reads."""
-    device, recipe = torch.device(device_name), resolve(recipe_name)
-    x = torch.randn(shape[:2], device=device, dtype=baseline(device)[1])
-    schemes = (recipe.scheme("input"), recipe.columnwise_scheme("input"))
-    delayed, counter = None, new_counter(recipe, "input", 0, device)
-    if (slot := new_slot(recipe, "input", device)) and recipe.delay:
+    return [_cast(torch.device(device_name), shape, resolve(recipe_name), role) for role in CASTS]
+
+
+def _cast(device: torch.device, shape: Shape, recipe: Recipe, role: str) -> Row:
+    """To both copies, with a gradient's sum. A scheme that must read twice gets both reads."""
+    dtype = torch.float32 if role == "weight" else baseline(device)[1]
+    x = torch.randn(shape[:2], device=device, dtype=dtype)
+    schemes = (recipe.scheme(role), recipe.columnwise_scheme(role))
+    delayed, counter = None, new_counter(recipe, role, 0, device)
+    if (slot := new_slot(recipe, role, device)) and recipe.delay:
         delayed = Delayed(slot.gain.fill_(slot.target / 8), slot.pending, recipe.delay.guard_window)
     reads = 2 if delayed is None and not schemes[0].block_cols else 1
-    backend = backends.resolve("auto", device)
-    call = functools.partial(backend.cast, x, *schemes, delayed, counter, None, None)
-    row = _beside_copy(f"cast {recipe_name}", call, [x] * reads)
-    return [{**row, "note": row["note"] + " counting both reads" * (reads - 1)}]
+    backend, sums = backends.resolve("auto", device), dtype if role == "grad" else None
+    call = functools.partial(backend.cast, x, *schemes, delayed, counter, sums, None)
+    row = _beside_copy(f"cast {recipe.name}{CASTS[role]}", call, [x] * reads)
+    return {**row, "note": row["note"] + " counting both reads" * (reads - 1)}
 
 
 def _set_up(device_name: str, shape: Shape) -> tuple[Backend, Tensor]:
@@ -63,18 +71,18 @@ def swizzle(device_name: str, shape: Shape) -> list[Row]:
         (shape[0], -(-shape[1] // 32)),
     )
     scales = [torch.randint(256, size, dtype=torch.uint8, device=device_name) for _ in range(64)]
-    calls: dict[str, Callable[[], object]] = {
-        "swizzle 64": lambda: backend.swizzle(scales),
-        "unswizzle 64": lambda: backend.unswizzle(flats, [size] * 64),
-    }
     flats = backend.swizzle(scales)
     scales = backend.unswizzle(flats, [size] * 64)
+    calls: list[Callable[[], object]]
     if device_name == "cuda":
         from fp8train.kernels.triton.swizzling import mover
 
         # A graph cannot hold the upload of the table of addresses, so that is done beforehand.
-        calls = {name: mover(scales, flats, name == "swizzle 64") for name in calls}
-    return [_beside_copy(name, call, scales, flats) for name, call in calls.items()]
+        calls = [mover(scales, flats, True), mover(scales, flats, False)]
+    else:
+        calls = [lambda: backend.swizzle(scales), lambda: backend.unswizzle(flats, [size] * 64)]
+    named = zip(("swizzle 64", "unswizzle 64"), calls, strict=True)
+    return [_beside_copy(name, call, scales, flats) for name, call in named]
 
 
 def transpose(device_name: str, shape: Shape) -> list[Row]:

@@ -4,8 +4,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fp8train.bench.kernels import CASTS
 from fp8train.bench.timing import Row, Shape
-from fp8train.doctor import machine
+from fp8train.doctor import machine, stub_library
 from fp8train.doctor.plans import select
 from fp8train.doctor.runner import Job, run_jobs
 from fp8train.recipes.base import GEMMS
@@ -22,25 +23,37 @@ CPU_SHAPES: list[Shape] = [(1024, 512, 512)]
 
 
 class Target(NamedTuple):
-    case: str  # the start of the rows' names
+    case: str
     peer: str
     least: float  # for the peer's time over ours
 
 
+_GEMM_TARGETS = {"delayed": 0.97, "rowwise": 0.97, "blockwise": 0.95}
 TARGETS = (
     *(
-        Target(f"GEMM {r} {gemm}", "_scaled_mm", 0.97)
-        for r in ("delayed", "rowwise")
-        for gemm in GEMMS
+        Target(f"GEMM {recipe} {gemm}", "_scaled_mm", least)
+        for recipe, least in _GEMM_TARGETS.items()
+        for gemm in (*GEMMS, "grad_weight, fp32")
     ),
-    Target("GEMM blockwise", "_scaled_mm", 0.95),
-    Target("cast delayed", "copy", 0.85),
-    *(Target(f"cast {name}", "copy", 0.80) for name in RECIPES if name != "delayed"),
+    *(
+        Target(f"cast {recipe}{role}", "copy", 0.85 if recipe == "delayed" else 0.80)
+        for recipe in RECIPES
+        for role in CASTS.values()
+    ),
     Target("layer delayed", "bf16", 1.4),
     Target("layer delayed", "torchao", 1.1),
-    Target("Llama block", "bf16", 1.3),
-    Target("host time", "nn.Linear", 1 / 5),
+    Target("Llama block step", "bf16", 1.3),
+    Target("host time, forward plus backward", "nn.Linear", 1 / 5),
 )
+# `--only` also knows the GEMMs by their kind of scales.
+_ALIASES = {
+    "GEMM tensor fast": "GEMM delayed",
+    "GEMM tensor promoted": "GEMM delayed",
+    "GEMM row fast": "GEMM rowwise",
+    "GEMM row promoted": "GEMM rowwise",
+    "GEMM blockwise 128×128": "GEMM blockwise",
+    "GEMM blockwise 1×128": "GEMM blockwise",
+}
 
 
 def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
@@ -52,22 +65,23 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
     def each(name: str, function: str, sizes: Sequence[Shape], *rest: str) -> list[Job]:
         return [Job(name, f"fp8train.bench.{function}", (device, size, *rest)) for size in sizes]
 
-    def kernels(recipe: str) -> list[Job]:
-        casts = each(f"cast {recipe}", "kernels:cast", inputs, recipe)
-        # "current" has the GEMMs of "delayed".
-        return (
-            each(f"GEMM {recipe}", "gemms:layer_gemms", shapes, recipe) * (recipe != "current")
-            + casts
-        )
+    def gemms(*recipes: str) -> list[Job]:
+        return [j for r in recipes for j in each(f"GEMM {r}", "gemms:layer_gemms", shapes, r)]
+
+    def casts(*recipes: str) -> list[Job]:
+        return [j for r in recipes for j in each(f"cast {r}", "kernels:cast", inputs, r)]
 
     default, *others = RECIPES
-    listed = each(f"layer {default}", "layers:layer", shapes, default) + kernels(default)
+    listed = each(f"layer {default}", "layers:layer", shapes, default)
+    listed += gemms(default) + casts(default) + gemms("rowwise", "blockwise") + casts(*others)
+    # These wait for torch.compile.
     listed += each("layer beside torchao", "layers:beside_torchao", shapes)
     if whole:
         size = (4, 4096, 4096) if device == "cuda" else (2, 128, 512)
         listed.append(Job("Llama block", "fp8train.bench.layers:block", (device, *size)))
-    for recipe in others:
-        listed += kernels(recipe)
+        if machine.version("triton"):
+            listed.append(Job("host", "fp8train.bench.host:costs"))
+    listed += gemms("mxfp8", "nvfp4")
     for recipe in others:
         listed += each(f"layer {recipe}", "layers:layer", shapes, recipe)
     if device == "cuda":
@@ -76,15 +90,18 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
         for name in ("swizzle", "transpose", "norm", "swiglu", "update"):
             listed += each(name, f"kernels:{name}", inputs[-1:])
         listed.append(Job("memory", "fp8train.bench.memory:costs"))
-        if machine.version("triton"):
-            listed.append(Job("host", "fp8train.bench.host:costs", alone=True))
     return listed
 
 
 def run(shapes: Sequence[Shape] | None, only: str | None, seconds: float) -> Iterator[Row]:
     listed = jobs(machine.device().type, shapes)
-    names = select(list(dict.fromkeys(job.name for job in listed)), only)
-    chosen = [job for job in listed if job.name in names]
+    asked = select([*dict.fromkeys(job.name for job in listed), *_ALIASES], only)
+    names = {_ALIASES.get(name, name) for name in asked}
+    chosen = [
+        job._replace(environment=stub_library.environment()) if job.name == "host" else job
+        for job in listed
+        if job.name in names
+    ]
     environment = {"TRITON_INTERPRET": "0", "KINETO_LOG_LEVEL": "6"}  # the profiler's chatter
     for job, rows, error in run_jobs(
         chosen, seconds=seconds, seconds_per_job=150, environment=environment
@@ -98,6 +115,6 @@ def score(rows: Sequence[Row]) -> Iterator[tuple[Target, float | None, int]]:
         ratios = [
             row["seconds"][target.peer] / row["seconds"]["ours"]
             for row in rows
-            if row["case"].startswith(target.case) and target.peer in row.get("seconds", ())
+            if row["case"] == target.case and target.peer in row.get("seconds", ())
         ]
         yield target, statistics.geometric_mean(ratios) if ratios else None, len(ratios)

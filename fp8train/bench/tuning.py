@@ -18,7 +18,7 @@ import triton
 from fp8train.bench.timing import Row, Shape, compare
 from fp8train.doctor import gemm_checks
 from fp8train.doctor.gemm_checks import PAIRS, Matmul
-from fp8train.doctor.plans import select
+from fp8train.doctor.plans import CHECKING, select
 from fp8train.doctor.runner import COMPILERS, Job, run_jobs
 from fp8train.kernels import choice, cublas, gpus, self_check, tiles
 from fp8train.kernels.compare import Mismatch
@@ -32,8 +32,8 @@ from fp8train.kernels.triton import runtime
 _PAIRS = {
     "fast": ("tensor fast", "row fast"),
     "chunked": ("tensor chunked", "row chunked"),
-    "promoted": ("tensor promoted", "row promoted"),
     "blockwise": ("blockwise 128×128", "blockwise 1×128"),
+    "promoted": ("tensor promoted", "row promoted"),
     "mxfp8": ("mxfp8",),
     "nvfp4": ("nvfp4",),
     "bf16": ("mxfp8", "nvfp4"),
@@ -46,8 +46,6 @@ _SIDES = {
     "large": ((128, 256), (256, 128), (128, 128), (64, 256), (64, 128)),
     "small": ((64, 128), (64, 64), (128, 128)),
 }
-# Candidates are checked here, in more ways than the self-check would.
-_ENVIRONMENT = {"FP8TRAIN_SELF_CHECK": "0"}
 
 
 def candidates(target: Target, family: str, size: str) -> list[Entry]:
@@ -90,12 +88,17 @@ def try_candidate(device_name: str, family: str, entry: Entry, shape: Shape) -> 
 
 
 def _race(
-    device: torch.device, pair: str, shapes: Sequence[Shape], contenders: Mapping[str, Matmul]
+    device: torch.device,
+    pair: str,
+    shapes: Sequence[Shape],
+    contenders: Mapping[str, Matmul],
+    last_dtype: torch.dtype = torch.bfloat16,
 ) -> dict[str, float]:
     """Each contender's seconds, as the geometric mean over `shapes`."""
     seconds = []
     for shape in shapes:
-        arguments = _operands(device, pair, shape)
+        epilogue = Epilogue(out_dtype=last_dtype) if shape == shapes[-1] else Epilogue()
+        arguments: tuple[Any, ...] = (*_operands(device, pair, shape)[:3], epilogue)
         calls = {name: functools.partial(run, *arguments) for name, run in contenders.items()}
         seconds.append(compare(calls, device, graphed=True))
     return {name: statistics.geometric_mean(one[name] for one in seconds) for name in contenders}
@@ -147,7 +150,11 @@ def pick(
             notes.append(f"passed over cuBLAS for {pair}: {reason}")
             continue
         contenders = {"ours": gemm_checks.with_entry(best), "cuBLAS": cublas.scaled_product}
-        times = _race(device, pair, shapes, contenders)
+        # The last shape is a weight gradient's, which master weights take in fp32.
+        wide = product.promote_every and cublas.finishes(
+            *product.schemes, None, False, torch.float32
+        )
+        times = _race(device, pair, shapes, contenders, torch.float32 if wide else torch.bfloat16)
         beside_cublas[product.scales] = times["cuBLAS"] / times["ours"]
     best = best._replace(cublas=tuple(kind for kind, speed in beside_cublas.items() if speed < 1))
     versus = (f"{speed:.2f}× cuBLAS on {kind} scales" for kind, speed in beside_cublas.items())
@@ -171,12 +178,14 @@ def sweep(device: str, seconds: float, only: str | None = None) -> Iterator[Row]
         for entry in candidates(target, family, size)
     ]
     passed: dict[str, list[Entry]] = defaultdict(list)
+    last_error = {}
     for job, _, error in run_jobs(
-        trials, seconds=seconds / 2, seconds_per_job=90, workers=COMPILERS, environment=_ENVIRONMENT
+        trials, seconds=seconds / 2, seconds_per_job=90, workers=COMPILERS, environment=CHECKING
     ):
         if error is None:
             passed[job.name].append(job.arguments[2])
         else:
+            last_error[job.name] = error
             yield {"case": job.name, "note": f"passed over {_label(job.arguments[2])}: {error}"}
 
     races = [
@@ -186,13 +195,13 @@ def sweep(device: str, seconds: float, only: str | None = None) -> Iterator[Row]
     ]
     left = deadline - time.monotonic()
     for job, result, error in run_jobs(
-        races, seconds=left, seconds_per_job=150, environment=_ENVIRONMENT
+        races, seconds=left, seconds_per_job=150, environment=CHECKING
     ):
         if error is None:
             family, size = cases[job.name]
             table.setdefault(f"sm_{target.arch}", {}).setdefault(family, {})[size] = result[0]
             tiles.write(path, table)
         yield {"case": job.name, **({"error": error} if error else result[1])}
-    yield from (
-        {"case": name, "error": "no candidate passed"} for name in cases if not passed[name]
-    )
+    for name in cases:
+        if not passed[name]:
+            yield {"case": name, "error": f"no candidate passed; the last: {last_error[name]}"}

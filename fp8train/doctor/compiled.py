@@ -121,9 +121,9 @@ def _gemms(arch: int) -> Iterator[tuple[str, Launch]]:
 
     yield "GEMM tensor fast", (gemm(tensor, tensor, 0, biased), fast)
     yield "GEMM tensor chunked", (gemm(grad, tensor, CHUNK, plain), chunked)
-    yield "GEMM tensor chunked fp32 out", (gemm(grad, tensor, CHUNK, wide), chunked)
-    yield "GEMM tensor chunked small", (gemm(grad, tensor, CHUNK, plain, small), chunked)
-    yield "GEMM tensor short fp32 out", (gemm(grad, tensor, CHUNK, wide, (SIZE, CHUNK, SIZE)), fast)
+    yield "GEMM tensor fp32 out", (gemm(grad, tensor, CHUNK, wide), chunked)
+    yield "GEMM tensor small", (gemm(grad, tensor, CHUNK, plain, small), chunked)
+    yield "GEMM tensor fast fp32 out", (gemm(grad, tensor, CHUNK, wide, (SIZE, CHUNK, SIZE)), fast)
     yield "GEMM tensor promoted", (gemm(grad, tensor, short, plain), promoted)
     yield "GEMM tensor promoted small", (gemm(grad, tensor, short, wide, small), promoted)
     yield "GEMM tensor FP8 out", (gemm(tensor, grad, 0, Epilogue(None, one, one, E4M3)), fast)

@@ -117,8 +117,8 @@ def compare_products(device: torch.device, pair: str, matmul: Matmul) -> None:
 
         # The worst-case bound is wide on a GPU. Sums of small integers under power-of-two scales
         # are exact in any accumulator, so here one wrong element or scale cannot hide.
-        a = copy_to(samples.integer_matrix(rows, depth, first), device)
-        b = copy_to(samples.integer_matrix(cols, depth, second), device)
+        a = copy_to(samples.integer_matrix(rows, depth, first, 1), device)
+        b = copy_to(samples.integer_matrix(cols, depth, second, -4), device)
         bias = None if index else torch.randint(-4, 5, (cols,)).to(device, dtype)
         got = matmul(a, b, interval, Epilogue(bias, out_dtype=dtype))
         exact, _ = error_bound(a.dequantize(), b.dequantize(), bias, "fp32", torch.float32)

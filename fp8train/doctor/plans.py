@@ -1,14 +1,18 @@
 """Doctor's two runs, as streams of findings."""
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fp8train.doctor import machine
+from fp8train.doctor import machine, stub_library
 from fp8train.doctor.checks import CHECKS
 from fp8train.doctor.runner import COMPILERS, Job, Outcome, run_jobs
 
 # "status" is "ok", "skipped" or "FAILED"; the rest depends on the run.
 Finding = dict[str, Any]
+
+# For workers that check kernels side by side, and say more than the self-check would.
+CHECKING = {"FP8TRAIN_SELF_CHECK": "0", "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "2")}
 
 
 def select(names: Sequence[str], only: str | None) -> list[str]:
@@ -18,13 +22,8 @@ def select(names: Sequence[str], only: str | None) -> list[str]:
     return chosen
 
 
-def _run(jobs: list[Job], seconds: float, interpret: bool) -> Iterator[Outcome]:
-    # These checks say more than the self-check would, had it stopped them.
-    environment = {
-        "TRITON_INTERPRET": str(int(interpret)),
-        "FP8TRAIN_SELF_CHECK": "0",
-        "OMP_NUM_THREADS": "2",
-    }
+def _run(jobs: list[Job], seconds: float, environment: dict[str, str]) -> Iterator[Outcome]:
+    environment = {**CHECKING, **environment}
     return run_jobs(
         jobs, seconds=seconds, seconds_per_job=180, workers=COMPILERS, environment=environment
     )
@@ -35,7 +34,7 @@ def check_values(only: str | None, seconds: float) -> Iterator[Finding]:
     device = machine.device().type
     function = "fp8train.doctor.checks:run_check"
     jobs = [Job(name, function, (name, device)) for name in select(list(CHECKS), only)]
-    for job, skipped, error in _run(jobs, seconds, interpret=device == "cpu"):
+    for job, skipped, error in _run(jobs, seconds, {"TRITON_INTERPRET": str(int(device == "cpu"))}):
         status = "FAILED" if error else "skipped" if skipped else "ok"
         yield {"name": job.name, "status": status, "detail": error or skipped or ""}
 
@@ -45,7 +44,7 @@ def check_machine_code(target: str, only: str | None, seconds: float) -> Iterato
 
     function = "fp8train.doctor.compiled:inspect_launch"
     jobs = [Job(name, function, (target, name)) for name in select(list(launches(target)), only)]
-    for job, kernels, error in _run(jobs, seconds, interpret=False):
+    for job, kernels, error in _run(jobs, seconds, stub_library.environment()):
         if error:
             yield {"name": job.name, "status": "FAILED", "detail": error}
         for kernel in kernels or ():

@@ -8,22 +8,28 @@ import json
 import multiprocessing
 import os
 import queue
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 # How many workers to give jobs that mostly compile, which takes one core for each kernel.
 COMPILERS = max(1, min(8, (os.cpu_count() or 1) // 2))
+# Ends the error of a job that had too little time, and so showed no fault.
+OUT_OF_TIME = "seconds were used up"
+
+_starting = threading.Lock()
 
 
 class Job(NamedTuple):
     name: str
     function: str  # "module:name"
     arguments: tuple[Any, ...] = ()
-    alone: bool = False  # in a process that runs no other job
+    environment: Mapping[str, str] | None = None  # if given, it runs in a process of its own
 
 
 class Outcome(NamedTuple):
@@ -50,12 +56,19 @@ def run_jobs(
     def run(job: Job) -> Outcome:
         left = deadline - time.monotonic()
         if left <= 0:
-            return Outcome(job, error=f"not run: the {seconds:g} seconds were used up")
+            return Outcome(job, error=f"not run: the {seconds:g} {OUT_OF_TIME}")
         worker = idle.get()
         try:
-            return worker.run(job, min(left, seconds_per_job))
+            outcome = worker.run(job, min(left, seconds_per_job))
         finally:
             idle.put(worker)
+        if (
+            outcome.error is not None
+            and outcome.error.startswith("no answer")
+            and left < seconds_per_job
+        ):
+            return outcome._replace(error=f"{outcome.error}, when the {seconds:g} {OUT_OF_TIME}")
+        return outcome
 
     pool = ThreadPoolExecutor(workers)
     try:
@@ -72,13 +85,18 @@ class _Worker:
         self._process: Any = None
 
     def run(self, job: Job, seconds: float) -> Outcome:
-        if job.alone:
+        if job.environment:
             self.stop()
         if self._process is None:
             context = multiprocessing.get_context("spawn")
             self._pipe, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(theirs, self._environment))
-            self._process.start()
+            self._process = context.Process(target=_serve, args=(theirs,))
+            # The worker must start with these, since the loader and torch read them at once.
+            with (
+                _starting,
+                mock.patch.dict(os.environ, {**self._environment, **(job.environment or {})}),
+            ):
+                self._process.start()
             theirs.close()
         process = self._process
         try:
@@ -90,7 +108,7 @@ class _Worker:
         except (EOFError, OSError):
             process.join(5)
             value, error = None, f"crashed with exit status {process.exitcode}"
-        if error is not None or job.alone:
+        if error is not None or job.environment:
             self.stop()
         return Outcome(job, value, error)
 
@@ -101,8 +119,7 @@ class _Worker:
             process.join()
 
 
-def _serve(pipe: Connection, environment: dict[str, str]) -> None:
-    os.environ.update(environment)
+def _serve(pipe: Connection) -> None:
     while True:
         try:
             job = pipe.recv()

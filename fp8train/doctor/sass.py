@@ -14,7 +14,8 @@ class Instruction(NamedTuple):
     @property
     def target(self) -> int | None:
         """Where it branches to, if it is a branch."""
-        return int(self.operands.split()[-1], 16) if self.opcode.startswith("BRA") else None
+        found = self.opcode.startswith("BRA") and re.search(r"0x[0-9a-f]+", self.operands)
+        return int(found[0], 16) if found else None
 
 
 def parse(listing: str) -> list[Instruction]:
@@ -32,7 +33,7 @@ def drains_in_every_step(code: Sequence[Instruction]) -> bool:
 
     def successors(index: int) -> list[int]:
         one = code[index]
-        drains = one.opcode == "WARPGROUP.DEPBAR.LE" and one.operands.split()[-1] == "0x0"
+        drains = one.opcode == "WARPGROUP.DEPBAR.LE" and "0x0" in one.operands.split()
         ends = drains or one.opcode == "EXIT" or one.target is not None
         following = [index + 1] if (one.conditional or not ends) and index + 1 < len(code) else []
         return following if one.target is None else [*following, place[one.target]]

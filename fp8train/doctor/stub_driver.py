@@ -8,11 +8,7 @@ import contextlib
 import ctypes
 import functools
 import os
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -21,6 +17,7 @@ from triton.backends.nvidia import driver as nvidia
 from triton.compiler import CompiledKernel
 from triton.runtime.driver import driver
 
+from fp8train.doctor import stub_library
 from fp8train.kernels.targets import Target
 from fp8train.kernels.triton import runtime
 
@@ -37,27 +34,18 @@ def _load(kernel: CompiledKernel, load: Any = CompiledKernel._init_handles) -> N
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """Build the stand-in, and load it under the real driver's name."""
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if compiler is None:
-        raise RuntimeError("Triton's launcher needs a C compiler: install gcc, or set CC")
-    include, source = Path(nvidia.__file__).with_name("include"), Path(__file__).with_suffix(".c")
-    file = Path(_folder().name, "libcuda.so.1")
-    flags = ["-O2", "-shared", "-fPIC", f"-I{include}", f"-Wl,-soname,{file.name}"]
-    subprocess.run([compiler, *flags, "-o", file, source], check=True)
-    file.with_suffix("").symlink_to(file)
-    ctypes.CDLL(str(file), mode=ctypes.RTLD_GLOBAL)
-    loaded = ctypes.CDLL(file.name)
+    """The stand-in, loaded under the real driver's name."""
+    try:
+        loaded = ctypes.CDLL(stub_library.NAME, ctypes.RTLD_GLOBAL)
+    except OSError:  # with no driver in the way, any process can load it
+        triton.knobs.nvidia.libcuda_path = folder = stub_library.folder().name
+        loaded = ctypes.CDLL(os.path.join(folder, stub_library.NAME), ctypes.RTLD_GLOBAL)
     if not hasattr(loaded, "stub_watcher"):
-        raise RuntimeError("this process has loaded the real CUDA driver, so no stub can stand in")
-    triton.knobs.nvidia.libcuda_path = str(file.parent)
+        raise RuntimeError(
+            "this process has loaded the real CUDA driver, so no stub can stand in; "
+            "start it with stub_library.environment()"
+        )
     return loaded
-
-
-@functools.cache
-def _folder() -> tempfile.TemporaryDirectory[str]:
-    """Lasts as long as the process, since Triton links each new launcher against the stand-in."""
-    return tempfile.TemporaryDirectory()
 
 
 @contextlib.contextmanager
@@ -84,7 +72,7 @@ def absent_gpu(target: Target, copy: int = 0) -> Iterator[None]:
         ):
             yield
     finally:
-        driver.set_active(previous)
+        driver.set_active(previous or stub)  # Triton needs one to unload its kernels
         cuda.cuCtxSetCurrent(context)
 
 

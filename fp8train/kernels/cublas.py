@@ -39,6 +39,11 @@ def why_unsupported(a: Scheme, b: Scheme, arch: int) -> str | None:
     return None
 
 
+def check_supported(a: QuantizedTensor, b: QuantizedTensor) -> None:
+    if reason := why_unsupported(a.scheme, b.scheme, arch_of(a.data.device)):
+        raise RuntimeError(f"backend 'cublas': {reason}; use backend='triton' or 'reference'")
+
+
 def finishes(
     a: Scheme, b: Scheme, bias: torch.dtype | None, records_amax: bool, out_dtype: torch.dtype
 ) -> bool:
@@ -59,8 +64,7 @@ def finishes(
 def matmul(
     a: QuantizedTensor, b: QuantizedTensor, promote_every: int, epilogue: Epilogue
 ) -> Tensor:
-    if reason := why_unsupported(a.scheme, b.scheme, arch_of(a.data.device)):
-        raise RuntimeError(f"backend 'cublas': {reason}; use backend='triton' or 'reference'")
+    check_supported(a, b)
     return scaled_product(a, b, promote_every, epilogue)
 
 

@@ -77,7 +77,8 @@ def matmul(
     out, amax = torch.ops.fp8train.matmul(
         *(a.data, a.scales, a.global_gain, a.scheme.key),
         *(b.data, b.scales, b.global_gain, b.scheme.key),
-        *(a.shape[1], backend, promote_every, bias, amax_out is not None, scale_result, out_dtype),
+        *(a.shape[1], backend, promote_every == 0, bias, amax_out is not None),
+        *(scale_result, out_dtype, promote_every),
     )
     if amax_out is not None:
         amax_out.copy_(torch.maximum(amax_out, amax.view(amax_out.shape)))

@@ -48,6 +48,12 @@ def driver_version() -> str | None:
 
 
 @functools.cache
+def libcuda() -> ctypes.CDLL:
+    """The CUDA driver, for a process that has already started it."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
 def _nvml() -> ctypes.CDLL | None:
     try:
         library = ctypes.CDLL("libnvidia-ml.so.1")

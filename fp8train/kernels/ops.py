@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.kernels import backends, reference
+from fp8train.kernels.bounds import PROMOTION_DEPTH
 from fp8train.kernels.interface import Backend, Cast, Delayed, Epilogue, Producer, allocate_cast
 
 
@@ -116,22 +117,24 @@ def _matmul(
     b_scheme: str,
     depth: int,
     backend: str,
-    promote_every: int,
+    fast_accum: bool,
     bias: Tensor | None,
     record_amax: bool,
     scale_result: Tensor | None,
     out_dtype: torch.dtype,
+    promote_every: int = PROMOTION_DEPTH,
 ) -> tuple[Tensor, Tensor]:
     qa = QuantizedTensor(a, a_scales, Scheme.from_key(a_scheme), (a.shape[0], depth), a_gain)
     qb = QuantizedTensor(b, b_scales, Scheme.from_key(b_scheme), (b.shape[0], depth), b_gain)
     amax = a.new_zeros((int(record_amax),), dtype=torch.float32)
     epilogue = Epilogue(bias, amax if record_amax else None, scale_result, out_dtype)
-    return backend_for(backend, a, b).matmul(qa, qb, promote_every, epilogue), amax
+    interval = 0 if fast_accum else promote_every
+    return backend_for(backend, a, b).matmul(qa, qb, interval, epilogue), amax
 
 
 @_matmul.register_fake
 def _(*args: Any) -> tuple[Tensor, Tensor]:
-    a, b, (record_amax, _, out_dtype) = args[0], args[4], args[-3:]
+    a, b, (record_amax, _, out_dtype) = args[0], args[4], args[12:15]
     out = a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
     return out, a.new_empty((int(record_amax),), dtype=torch.float32)
 

@@ -51,7 +51,8 @@ class Samples:
         x = as_matrix(x)
         rows, cols = self._shape(x)
         values = self._normal(rows, cols) * 2.0 ** self._integers(-6, 3, rows, 1)
-        values[rows // 2] = 0
+        # The amax lies in a first tile, where a loop that forgets would lose it.
+        values[rows // 2], values[0, cols // 2] = 0, 48
         if producer is None:
             values[-1, 0], values[-1, -1] = -math.inf, math.nan
         else:
@@ -79,13 +80,14 @@ class Samples:
         width = self._size(a.data.shape[1], max(chunk, 768) + 256)
         depth, cols = width * (2 if a.scheme.element == "e2m1" else 1), self._size(b.shape[0])
         operands = []
-        for real, rows in ((a, _ROWS if self._small else a.shape[0]), (b, cols)):
-            q = self.integer_matrix(rows, depth, real.scheme)
+        # No scale is 1, and none is the other operand's or its reciprocal.
+        for real, rows, exponent in ((a, _ROWS if self._small else a.shape[0], 1), (b, cols, -4)):
+            q = self.integer_matrix(rows, depth, real.scheme, exponent)
             q.data, q.scales = (
                 self._like(real.data, q.data[:, :width]),
                 self._like(real.scales, q.scales),
             )
-            q.global_gain = self._filled(real.global_gain, 0.5)
+            q.global_gain = self._filled(real.global_gain, 2.0**exponent)
             operands.append(q)
         bias, amax_out, scale_result, out_dtype, _ = epilogue
         bias = None if bias is None else self._like(bias, self._integers(-4, 5, cols))
@@ -130,8 +132,13 @@ class Samples:
         shape = self._shape(gate)
         yield tuple(self._gaussian(tensor, shape) for tensor in (grad, gate, up))
 
-    def integer_matrix(self, rows: int, cols: int, scheme: Scheme) -> QuantizedTensor:
-        """Elements of -1, 0 or 1 under scales of 1 or 2. Any accumulator sums these exactly."""
+    def integer_matrix(
+        self, rows: int, cols: int, scheme: Scheme, exponent: int = 0
+    ) -> QuantizedTensor:
+        """Elements of -1, 0 or 1, under scales of `2 ** exponent` or twice that.
+
+        Any accumulator sums these exactly.
+        """
         packed = scheme.element == "e2m1"
         values = self._integers(-1, 2, rows, round_up(cols, 32 if packed else 16))
         values[:, cols:] = 0
@@ -140,10 +147,10 @@ class Samples:
             data = codes[:, 0::2] | codes[:, 1::2] << 4
         else:
             data = values.to(scheme.dtype)
-        doubled = self._integers(0, 2, *scheme.scale_shape(rows, cols))
-        scales = (doubled + (127 if scheme.kind == "mxfp8" else 1)).to(scheme.scale_dtype)
+        powers = self._integers(exponent, exponent + 2, *scheme.scale_shape(rows, cols))
+        scales = (powers + 127 if scheme.kind == "mxfp8" else 2**powers).to(scheme.scale_dtype)
         scales = swizzle(scales) if scheme.swizzled else scales
-        gain = doubled.new_full((1,), 0.5) if scheme.kind == "nvfp4" else None
+        gain = powers.new_full((1,), 0.5) if scheme.kind == "nvfp4" else None
         return QuantizedTensor(data, scales, scheme, (rows, cols), gain)
 
     def _size(self, real: int, least: int = 256) -> int:

@@ -41,9 +41,14 @@ def check_kernel(kernel: trust.Kernel, name: str, function: Function, args: tupl
 
 
 def why_wrong(name: str, function: Function, args: tuple) -> str | None:
-    """How `function`, which needs no trust, fails as the backend's `name`; None if it passes."""
+    """How `function` fails as the backend's `name`; None if it passes."""
+
+    def run() -> str | None:
+        with trust.trial():
+            return _first_mismatch(name, function, args, True)
+
     try:
-        return _isolated(lambda: _first_mismatch(name, function, args, True), _device(args))
+        return _isolated(run, _device(args))
     except (RuntimeError, ValueError) as error:
         return str(error)
 

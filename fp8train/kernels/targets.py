@@ -7,6 +7,8 @@ class Target(NamedTuple):
     arch: int  # the compute capability, as in sm_90
     processors: int
     shared_bytes: int  # the most that one program may use
+    # The most programs of a cast's first pass. It is the same on every GPU, and so are the sums.
+    first_pass: int = 2048
 
 
 TARGETS = {

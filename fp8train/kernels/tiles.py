@@ -1,7 +1,7 @@
 """The GEMM table: the packaged one, overlaid by the one that `fp8train bench --tune` writes.
 
 A table maps an architecture and a family of products to an entry for large products and one for
-small ones. So a new batch length never autotunes, and compiles at most one more kernel.
+small ones. So a new batch length never autotunes, and all lengths share a few kernels.
 """
 
 import functools

@@ -14,6 +14,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 _log = logging.getLogger("fp8train")
 
 
@@ -45,14 +48,18 @@ def enabled() -> bool:
     return os.environ.get("FP8TRAIN_SELF_CHECK", "").strip() != "0"
 
 
-def admit(kernel: Kernel, capturing: bool) -> bool:
+def in_trial() -> bool:
+    return _trial.launched is not None
+
+
+def admit(kernel: Kernel, on: Tensor) -> bool:
     """Whether `kernel` is trusted from now on, or may only run this once. Raises if neither."""
     if _has_passed(kernel):
         return True
     if _trial.launched is not None:
         _trial.launched.append(kernel)
         return False
-    if not capturing or kernel in failures:
+    if not _capturing(on) or kernel in failures:
         raise Untrusted(kernel)
     warnings.warn(
         f"fp8train cannot self-check its kernel {kernel.name} during a CUDA graph capture, so the "
@@ -87,6 +94,10 @@ def forget() -> None:
     """Forget what this process has learned. The files stay."""
     _passed.clear()
     failures.clear()
+
+
+def _capturing(on: Tensor) -> bool:
+    return on.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _has_passed(kernel: Kernel) -> bool:

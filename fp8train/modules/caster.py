@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Cast, Delayed, Producer, as_matrix
 from fp8train.recipes import Recipe
-from fp8train.recipes.state import new_counter, new_slot
+from fp8train.recipes.state import first_count, new_counter, new_slot
 
 # Sees each recorded training-mode cast: its input, any producer, its result and the frozen gains.
 Observer = Callable[[Tensor, Producer | None, Cast, Delayed | None], None]
@@ -166,8 +166,7 @@ class Caster:
         # The state outlives the call, so no tracer or checkpointing mode may see it being copied.
         with torch.inference_mode(False), _disable_current_modes():
             if self.counter is not None:
-                first_key = (self.stream & 0x3FFFFFFF) << 32  # what `new_counter` starts from
-                self.counter = _moved(self.counter, device, first_key)
+                self.counter = _moved(self.counter, device, first_count(self.stream))
             if (slot := self.slot) is not None:
                 slot.gain, slot.pending, slot.history = (
                     _moved(tensor, device, 0) for tensor in (slot.gain, slot.pending, slot.history)

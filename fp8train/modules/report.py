@@ -161,9 +161,11 @@ def _tuning_notes(layers: Sequence[Fp8Linear], gpu: gpus.Gpu | None) -> list[str
         if gemm.quantized and gemm.backend in ("auto", "triton")
     }
     try:
-        untimed = sorted(name for name in used if not tiles.families(gpu.arch)[name]["large"].gpu)
+        table = tiles.families(gpu.arch)
     except (ValueError, OSError) as error:
         return [f"No GEMM will run: {error}."]
+    # CUDA names a slice of a GPU by adding to the whole one's name.
+    untimed = sorted(name for name in used if not table[name]["large"].gpu.startswith(gpu.name))
     if not untimed:
         return []
     return [

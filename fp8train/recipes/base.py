@@ -49,9 +49,12 @@ class Recipe:
         """The scheme of that operand's transpose."""
         return self.scheme(role)
 
+    def accumulates_fast(self, gemm: str) -> bool:
+        return False
+
     def promotion_interval(self, gemm: str) -> int:
         """The most terms that this GEMM sums before it promotes them to fp32; 0 for no limit."""
-        return PROMOTION_DEPTH
+        return 0 if self.accumulates_fast(gemm) else PROMOTION_DEPTH
 
     @property
     def delay(self) -> "History | None":
@@ -104,8 +107,11 @@ class Accumulation(Recipe):
         if type(interval) is not int or not 0 < interval < 2**31 or interval % PROMOTION_DEPTH:
             raise self._invalid("promote_every", f"a positive multiple of {PROMOTION_DEPTH}")
 
+    def accumulates_fast(self, gemm: str) -> bool:
+        return gemm in self.fast_accum
+
     def promotion_interval(self, gemm: str) -> int:
-        return 0 if gemm in self.fast_accum else self.promote_every
+        return 0 if self.accumulates_fast(gemm) else self.promote_every
 
 
 @dataclass(frozen=True, kw_only=True)

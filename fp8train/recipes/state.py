@@ -20,10 +20,15 @@ def new_slot(recipe: Recipe, role: str, device: torch.device) -> Slot | None:
     return Slot(gain, pending, history, target, delay.amax_rule)
 
 
+def first_count(stream: int) -> int:
+    """High 32 bits: the layer's random stream. Low 32 bits: the number of casts, so far none."""
+    return (stream & 0x3FFFFFFF) << 32
+
+
 def new_counter(
     recipe: Recipe, role: str, stream: int, device: torch.device
 ) -> torch.Tensor | None:
-    """The key of stochastic rounding: the layer's stream above, the casts so far below."""
+    """The key of stochastic rounding, or None if the recipe rounds to nearest."""
     if not recipe.scheme(role).stochastic:
         return None
-    return torch.tensor([(stream & 0x3FFFFFFF) << 32], dtype=torch.int64, device=device)
+    return torch.tensor([first_count(stream)], dtype=torch.int64, device=device)

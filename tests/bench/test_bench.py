@@ -8,7 +8,6 @@ import torch
 from fp8train import quantize
 from fp8train.bench import memory, suite
 from fp8train.cli import main
-from fp8train.doctor.runner import Job, run_jobs
 from fp8train.recipes import DelayedScaling
 from fp8train.recipes.base import GEMMS
 from tests.support import DEVICE, RECIPES, assert_close
@@ -24,6 +23,7 @@ def test_bench_times_a_shape_beside_its_peers(tmp_path, capsys):
     assert all(min(row["seconds"].values()) > 0 and len(row["seconds"]) > 1 for row in rows)
     cases = {row["case"] for row in rows}
     assert cases >= {f"{kind} {recipe}" for kind in ("cast", "layer") for recipe in RECIPES}
+    assert cases >= {t.case for t in suite.TARGETS if t.peer == "copy" or t.case.endswith("_input")}
     assert any("torchao" in row["seconds"] for row in rows)
     assert "× torchao" in capsys.readouterr().out
 
@@ -96,7 +96,8 @@ def test_the_peer_accumulates_as_torchao_does():
 def test_targets_are_geometric_means_of_the_rows_that_have_the_peer():
     rows = [
         {"case": "GEMM rowwise grad_weight", "seconds": {"ours": 1.0, "_scaled_mm": 2.0}},
-        {"case": "GEMM rowwise grad_weight, fp32", "seconds": {"ours": 8.0, "_scaled_mm": 1.0}},
+        {"case": "GEMM rowwise grad_weight", "seconds": {"ours": 8.0, "_scaled_mm": 1.0}},
+        {"case": "GEMM rowwise grad_weight, fp32", "seconds": {"ours": 4.0, "_scaled_mm": 1.0}},
         {"case": "GEMM rowwise forward", "seconds": {"ours": 1.0, "_scaled_mm": 3.0}},
         {"case": "GEMM rowwise forward", "error": "crashed"},
     ]
@@ -104,17 +105,21 @@ def test_targets_are_geometric_means_of_the_rows_that_have_the_peer():
         t.case: (mean, count) for t, mean, count in suite.score(rows) if t.peer == "_scaled_mm"
     }
     assert scored["GEMM rowwise grad_weight"] == (pytest.approx(0.5), 2)
+    assert scored["GEMM rowwise grad_weight, fp32"] == (pytest.approx(0.25), 1)
     assert scored["GEMM rowwise forward"] == (pytest.approx(3.0), 1)
     assert scored["GEMM rowwise grad_input"] == (None, 0)
 
 
-def test_launch_counts():
-    job = Job("host", "fp8train.bench.host:costs")
-    environment = {"TRITON_INTERPRET": "0"}
-    (outcome,) = run_jobs([job], seconds=500, seconds_per_job=500, environment=environment)
-    assert outcome.error is None
-    assert [row["value"] for row in outcome.value if "unit" in row] == [9, 1, 1]
-    assert set(outcome.value[-1]["seconds"]) == {"ours", "nn.Linear"}
+def test_launch_counts_even_beside_a_real_driver(real_driver):
+    rows = list(suite.run(None, "host", 500))
+    assert [row.get("value") for row in rows] == [9, 1, 1, None], rows
+    assert set(rows[-1]["seconds"]) == {"ours", "nn.Linear"}
+
+
+def test_only_takes_the_kinds_of_scales_too(monkeypatch):
+    monkeypatch.setattr(suite, "run_jobs", lambda jobs, **_: [(job, None, "x") for job in jobs])
+    for only, expected in [("GEMM tensor", "GEMM delayed"), ("gemm row fast", "GEMM rowwise")]:
+        assert {row["case"] for row in suite.run(None, only, 1)} == {expected}
 
 
 def test_torchs_own_launches_are_counted_too():

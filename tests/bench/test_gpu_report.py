@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from fp8train.cli import main
+
 ROOT = Path(__file__).parents[2]
 spec = importlib.util.spec_from_file_location("gpu_report", ROOT / "benchmarks" / "gpu_report.py")
 gpu_report = importlib.util.module_from_spec(spec)
@@ -58,3 +60,17 @@ def test_the_training_stage_runs_the_gpu_config_and_keeps_its_losses(tmp_path):
     assert status == "ok", (tmp_path / "train.log").read_text()
     rows = json.loads((tmp_path / "train.json").read_text())["metrics"]
     assert sum("train_loss" in row for row in rows) == 3 and 1 < rows[-1]["val_loss"] < 6
+    assert sorted(path.name for path in (tmp_path / "train").iterdir()) == [
+        "config.yaml",
+        "metrics.csv",
+    ]
+
+
+def test_lack_of_time_is_told_from_a_fault(tmp_path):
+    results = tmp_path / "doctor.json"
+    assert main(["doctor", "--seconds", "0", "--json", str(results)]) == 1
+    assert gpu_report.only_lacked_time(results)
+    record = json.loads(results.read_text("utf-8"))
+    record["findings"][0]["detail"] = "Mismatch: 1 of 9 elements differ"
+    results.write_text(json.dumps(record))
+    assert not gpu_report.only_lacked_time(results)

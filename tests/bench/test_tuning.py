@@ -99,7 +99,7 @@ def test_a_sweep_saves_each_winner_and_keeps_what_it_did_not_time(table, times, 
     tiles.write(table, {"sm_89": {"fast": {"small": NARROW}}})
     times["cuBLAS"] = 0.5
     rows = list(tuning.sweep("cpu", 100, only="large"))
-    assert rows[-1] == {"case": "chunked large", "error": "no candidate passed"}
+    assert rows[-1] == {"case": "chunked large", "error": "no candidate passed; the last: crashed"}
     saved = tiles.read(table)
     assert saved["sm_89"] == {"fast": {"small": NARROW}} and list(saved["sm_90"]) == ["fast"]
     assert saved["sm_90"]["fast"]["large"].tile[:2] == (128, 128)

@@ -5,11 +5,14 @@ The interpreter must be off for these, so `test_machine_code.py` runs each `chec
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import os
 import re
+import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -22,9 +25,11 @@ from hypothesis import strategies as st
 from triton.runtime import _allocation
 
 import fp8train
+from fp8train.bench import host
 from fp8train.demo import config
 from fp8train.demo.model import ByteModel, next_byte_loss
 from fp8train.doctor import compiled as doctor
+from fp8train.doctor import stub_driver
 from fp8train.doctor.machine_code import disassemble
 from fp8train.doctor.stub_driver import absent_gpu, compiling_for, watching
 from fp8train.formats import Scheme
@@ -89,8 +94,10 @@ def without_compiling():
     """Yields a list of `(ours, Triton's)`: the kernel that each launch used, and should have."""
     picks, used, run = [], [], Launcher.run
 
-    def compile(source, target, options):
-        return SimpleNamespace(name=source.name)
+    def compile(source, target, options, real=triton.compiler.compile):
+        if Launcher.run is run:  # Triton keeps this function beyond the patch
+            return real(source, target, options)
+        return SimpleNamespace(name=source.name, _init_handles=lambda: None)
 
     def bind(kernel, grid, example):
         return lambda stream, args: used.append((kernel, descriptors(example)))
@@ -301,12 +308,13 @@ def check_that_small_samples_reach_the_real_kernel():
                 getattr(backend, name)(*args)
                 real, picks[:] = {id(ours) for ours, _ in picks}, []
                 run = (
-                    gpu_backend._matmul_as_for(*args)
+                    gpu_backend._matmul_as_for("ours", *args)
                     if name == "matmul"
                     else getattr(backend, name)
                 )
-                for case in getattr(Samples(small), name)(*args):
-                    run(*case)
+                with trust.trial():
+                    for case in getattr(Samples(small), name)(*args):
+                        run(*case)
             reached, picks[:] = {id(ours) for ours, _ in picks}, []
             assert reached == real, (arguments, device)
 
@@ -345,6 +353,50 @@ def check_that_a_product_may_be_a_threads_first_call():
                 pytest.raises(RuntimeError, match="no context"),
             ):
                 in_a_new_thread()
+
+
+def check_that_two_threads_may_load_one_kernel_at_once():
+    x, hooks = torch.zeros(8, 48, dtype=torch.float16), triton.knobs.runtime.kernel_load_start_hook
+
+    def meanwhile(*_):
+        others.append(pool.submit(backend.swiglu_backward, x[:7], x[:7], x[:7]))
+        wait(others, timeout=1)
+
+    with ThreadPoolExecutor(1) as pool, absent_gpu(H100, copy=3):
+        others = []
+        hooks.add(meanwhile)
+        backend.swiglu_backward(x, x, x)
+        hooks.remove(meanwhile)
+        others[0].result()
+        backend.swiglu_backward(x[:7], x[:7], x[:7])
+
+
+def check_that_a_remembered_kernel_stays_loaded():
+    x = torch.zeros(8, 48, dtype=torch.float16)
+    with absent_gpu(H100, copy=4), mock.patch.object(stub_driver, "_loaded", loaded := {}):
+        backend.swiglu_backward(x, x, x)
+        kernel = weakref.ref(loaded.popitem()[1])
+        del swiglu_gradients.device_caches[triton.runtime.driver.active.get_current_device()]
+        gc.collect()
+        assert kernel() is not None
+
+
+def check_the_python_calls_of_a_layers_step():
+    """Host time follows their number, and unlike a time, that is the same on every machine."""
+    calls, step = [], host.layer_call(bias=False)
+
+    def count(frame, event, _):
+        if event == "call":
+            calls.append(frame.f_code.co_filename)
+
+    with absent_gpu(H100):
+        step()
+        sys.setprofile(count)
+        step()
+        sys.setprofile(None)
+    ours = sum(file.startswith(os.path.dirname(fp8train.__file__)) for file in calls)
+    assert 100 < ours <= 140, ours
+    assert not any(file.endswith(("jit.py", "compiler.py")) for file in calls)
 
 
 def check_that_the_stub_refuses_what_the_driver_would():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fp8train.cli import main
-from fp8train.doctor import sass
+from fp8train.doctor import sass, stub_library
 from fp8train.doctor.runner import Job, run_jobs
 from fp8train.kernels.targets import TARGETS
 
@@ -84,7 +84,7 @@ def test_each_kind_of_fault_is_reported():
         (["WARPGROUP.DEPBAR.LE gsb0, 0x0"], True),
         (["WARPGROUP.DEPBAR.LE gsb0, 0x1"], False),
         (["WARPGROUP.DEPBAR.LE gsb0, 0x1", "@P1 BRA 0x40", "WARPGROUP.DEPBAR.LE gsb0, 0x0"], False),
-        (["NOP", "BRA.U !UP0, 0x40", "WARPGROUP.DEPBAR.LE gsb0, 0x0"], False),
+        (["NOP", "BRA.U !UP0, 0x40 ?trans5", "WARPGROUP.DEPBAR.LE gsb0, 0x0"], False),
         (["@P1 BRA 0x30", "FADD R1, R1, R2", "WARPGROUP.DEPBAR.LE gsb0, 0x0"], True),
     ],
 )
@@ -110,7 +110,7 @@ def listing(lines):
     return sass.parse("\n".join(f"/*{16 * at:04x}*/  {line} ;" for at, line in enumerate(lines)))
 
 
-def test_a_tile_that_spills_fails_the_command(tmp_path, monkeypatch, capsys):
+def test_a_tile_that_spills_fails_the_command(tmp_path, monkeypatch, capsys, real_driver):
     table = {"version": 1, "tiles": {"sm_90": {"promoted": {"large": [128, 256, 128, 4, 3]}}}}
     (tmp_path / "tiles.json").write_text(json.dumps(table))
     monkeypatch.setenv("FP8TRAIN_TILES", str(tmp_path / "tiles.json"))
@@ -129,7 +129,7 @@ def test_doctor_checks_values_and_refuses_an_unknown_name(capsys):
 def on_the_stub():
     """Each scenario's outcome. They run here, since doctor has just compiled their kernels."""
     jobs = [Job(name, f"tests.doctor.stub_scenarios:{name}") for name in SCENARIOS]
-    environment = {"TRITON_INTERPRET": "0"}
+    environment = stub_library.environment()
     outcomes = run_jobs(jobs, seconds=1100, seconds_per_job=600, environment=environment)
     return {outcome.job.name: outcome for outcome in outcomes}
 

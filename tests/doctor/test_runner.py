@@ -17,5 +17,5 @@ def test_a_crash_an_error_and_a_hang_each_cost_one_job():
     hang, late = run_jobs(
         [Job("hang", "time:sleep", (999,)), jobs[2]], seconds=1, seconds_per_job=9
     )
-    assert hang.error == "no answer in 1 s"
+    assert hang.error == "no answer in 1 s, when the 1 seconds were used up"
     assert late.error == "not run: the 1 seconds were used up"

@@ -88,7 +88,9 @@ def test_cast_and_matmul_pass_opcheck(recipe):
     check_operator("cast", x, *keys, "triton", gain, 64.0, counter, torch.float32, "", [])
     q = quantize(x, recipe, backend="reference")
     operand = (q.data, q.scales, q.global_gain, q.scheme.key)
-    check_operator("matmul", *operand, *operand, 40, "triton", 128, None, True, None, torch.float32)
+    check_operator(
+        "matmul", *operand, *operand, 40, "triton", False, None, True, None, torch.float32
+    )
 
 
 def test_the_producers_operators_pass_opcheck():

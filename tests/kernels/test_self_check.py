@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from fp8train.kernels import (
     reference,
     self_check,
     swizzle_scales,
+    tiles,
     trust,
     unswizzle_scales,
 )
@@ -35,7 +37,9 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from fp8train.kernels.triton import cast_tensor, gemm_dense, history, launching, runtime  # noqa: E402
+from fp8train.kernels import gpu_backend  # noqa: E402
+from fp8train.kernels.triton import cast_tensor, gemm_dense, history, runtime  # noqa: E402
+from fp8train.kernels.triton.cast_tensor import _read as read  # noqa: E402
 from fp8train.kernels.triton.gemm_parts import epilogue  # noqa: E402
 from fp8train.kernels.triton.memory import store_tile  # noqa: E402
 from fp8train.kernels.triton.numerics import gain_for  # noqa: E402
@@ -46,6 +50,7 @@ pytestmark = pytest.mark.skipif(not runtime.INTERPRETED, reason="faults are plan
 def start_afresh():
     """As a new process would."""
     trust.forget()
+    gpu_backend._cublas_kinds.clear()
     backends.resolve.cache_clear()
 
 
@@ -92,6 +97,17 @@ def later_tiles_doubled(acc, out, a, b, extras, top, left, M, N, SCALING, TMA_ST
 @triton.jit
 def twice_the_gain(amax, target, POWER_OF_TWO):
     return 2 * gain_for(amax, target, POWER_OF_TWO)
+
+
+@triton.jit
+def one_scale_forgotten(acc, out, a, b, extras, top, left, M, N, SCALING, TMA_STORE, VIA_FP16):
+    epilogue(acc / tl.load(b), out, a, b, extras, top, left, M, N, SCALING, TMA_STORE, VIA_FP16)
+
+
+@triton.jit
+def stuck_on_the_first_tile(source, producer, r, c, KIND):
+    """Right for a program that reads one tile, as all would on a small input."""
+    return read(source, producer, r % (tl.num_programs(1) * 64), c, KIND)
 
 
 FAULTS = {
@@ -157,6 +173,35 @@ def test_auto_warns_once_and_takes_a_path_that_passed(monkeypatch, kernel):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_same_state(train("auto", rows=80), got)
+
+
+@pytest.mark.parametrize("size", [16, 128, 144])
+def test_a_forgotten_scale_is_found(monkeypatch, size):
+    monkeypatch.setattr(gemm_dense, "epilogue", one_scale_forgotten)
+    q = quantize(torch.ones(size, size), "current", backend="reference")
+    with pytest.raises(RuntimeError, match="Kernel gemm_dense"):
+        matmul(q, q, backend="triton")
+
+
+def test_a_fault_that_needs_several_tiles_for_each_program_is_found(monkeypatch):
+    monkeypatch.setattr(cast_tensor, "_read", stuck_on_the_first_tile)
+    layer = Fp8Linear(16, 16, recipe={"guard": False}, backend="triton")
+    with pytest.raises(RuntimeError, match="Kernel cast_tensor_first"):
+        layer(torch.ones(4, 16))
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_cublas_is_checked_where_the_table_names_it(cache, table, launches, monkeypatch, wrong):
+    entry = tiles.Entry(tiles.Tile(64, 128, 128, 4, 4), cublas=("tensor,tensor",))
+    tiles.write(table, {"sm_90": {"fast": {"small": entry}}})
+    if wrong:
+        monkeypatch.setattr(
+            torch, "_scaled_mm", lambda *a, run=torch._scaled_mm, **k: -run(*a, **k)
+        )
+    q = quantize(torch.ones(16, 16), "current", backend="reference")
+    with pytest.warns(UserWarning, match="Kernel cuBLAS.*our own GEMM") if wrong else nullcontext():
+        assert (matmul(q, q) == 16).all()
+    assert passes(cache) == ["gemm_dense" if wrong else "cuBLAS"] and bool(launches) == wrong
 
 
 def test_scales_advance_once_though_their_kernel_is_wrong(monkeypatch):
@@ -241,7 +286,7 @@ def test_nothing_is_checked_while_a_compiler_traces(checks):
 
 def test_a_capture_warns_and_leaves_the_check_for_later(cache, checks, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(launching, "_capturing", lambda on: True)
+        patch.setattr(trust, "_capturing", lambda on: True)
         with pytest.warns(UserWarning, match="cannot self-check its kernel cast_tensor_"):
             quantize(torch.ones(4, 16), "current", backend="triton")
     assert not checks and not passes(cache)
@@ -254,14 +299,14 @@ def test_a_trial_in_one_thread_admits_nothing_in_another():
 
     def other():
         with pytest.raises(trust.Untrusted):
-            trust.admit(kernel, capturing=False)
+            trust.admit(kernel, torch.ones(1))
         admitted.append(False)
 
     with trust.trial() as launched:
         thread = threading.Thread(target=other)
         thread.start()
         thread.join()
-        assert not trust.admit(kernel, capturing=False)
+        assert not trust.admit(kernel, torch.ones(1))
     assert (admitted, launched) == ([False], [kernel])
 
 

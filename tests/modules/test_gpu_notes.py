@@ -74,16 +74,16 @@ def test_the_drivers_version():
 
 
 def test_the_advice_lasts_until_the_recipes_gemms_are_timed(table):
-    def time(*families):
+    def time(*families, gpu="NVIDIA H100 80GB HBM3"):
         packaged = tiles.read(tiles.PACKAGED)["sm_90"]
-        entries = {
-            name: {"large": packaged[name]["large"]._replace(gpu="H100")} for name in families
-        }
+        entries = {name: {"large": packaged[name]["large"]._replace(gpu=gpu)} for name in families}
         tiles.write(table, {"sm_90": entries})
         choice.forget()
 
     assert "(chunked, fast) was never timed against cuBLAS on the NVIDIA H100" in report()
     assert ADVICE not in report(backend="reference") + report(backend="cublas")
+    time("fast", "chunked", gpu="NVIDIA H200")
+    assert "(chunked, fast) was never timed" in report()
     time("fast")
     assert "(chunked) was never timed" in report()
     time("fast", "chunked")

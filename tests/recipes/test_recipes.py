@@ -29,6 +29,8 @@ def test_formats():
 
 def test_only_the_forward_gemm_accumulates_fast_by_default():
     gemms = ("forward", "grad_input", "grad_weight")
+    assert [DelayedScaling().accumulates_fast(gemm) for gemm in gemms] == [True, False, False]
+    assert not any(resolve("blockwise").accumulates_fast(gemm) for gemm in gemms)
     assert [DelayedScaling().promotion_interval(gemm) for gemm in gemms] == [0, 1024, 1024]
     assert {resolve("blockwise").promotion_interval(gemm) for gemm in gemms} == {128}
     chosen = resolve({"name": "rowwise", "promote_every": 256, "fast_accum": "grad_input"})

@@ -165,9 +165,9 @@ def _plan(
     rows: int,
     cols: int,
     dtype: torch.dtype,
-    _: object,
+    specialization: object,
 ) -> _Plan:
-    """`window` is None without a frozen gain. The last argument keeps unlike launches apart."""
+    """`window` is None without a frozen gain. `specialization` keeps unlike launches apart."""
     strips, groups, programs = guard.grids(rows, cols, ROWS.value, COLS.value, target)
     # Told no budget, ptxas spills from an fp32 tile to make room for a third program.
     first = Launcher(
@@ -189,7 +189,7 @@ def cast(x: Tensor, out: Cast, delayed: Delayed | None, producer: Producer | Non
     gain, pending, window = delayed or (None, None, None)
     inputs, kind = (None, None) if producer is None else (_arguments(producer), producer.kind)
     # The outputs are fresh, and so aligned. The kernels assume no alignment of the state.
-    alike = (
+    specialization = (
         x.data_ptr() & 15,
         row_stride,
         col_stride,
@@ -200,7 +200,7 @@ def cast(x: Tensor, out: Cast, delayed: Delayed | None, producer: Producer | Non
         None if column_sum is None else column_sum.dtype,
     )
     first, second, partials, groups, floor, largest, via_fp16 = _plan(
-        either.scheme.key, window, target_of(x), rows, cols, x.dtype, alike
+        either.scheme.key, window, target_of(x), rows, cols, x.dtype, specialization
     )
     sums = None if column_sum is None else x.new_empty(groups, cols, dtype=float32)
     shared = (

@@ -62,8 +62,8 @@ def multiply(a: QuantizedTensor, b: QuantizedTensor, choice: Choice, epilogue: E
     strides = (depth, depth) if choice.packed else (x.stride(0), y.stride(0))
     # The output is fresh, and so aligned. So is whatever TMA reads.
     data = (x.dtype, y.dtype) if choice.tma else signature(x, y)
-    alike = (strides, data, signature(x_scales, y_scales, *extras))
-    launcher, sizes = _walk(choice, scaling, rows, depth, cols, out_dtype, alike)
+    specialization = (strides, data, signature(x_scales, y_scales, *extras))
+    launcher, sizes = _walk(choice, scaling, rows, depth, cols, out_dtype, specialization)
     x_stride, y_stride = (None, None) if choice.tma else strides
     launcher.run(out, (x, x_stride, x_scales, y, y_stride, y_scales, out, extras, *sizes))
     return out
@@ -77,12 +77,12 @@ def _walk(
     depth: int,
     cols: int,
     out_dtype: torch.dtype,
-    _: object,
+    specialization: object,
 ) -> tuple[Launcher, tuple[Any, ...]]:
     """The launcher of a kernel that walks its tiles, and its arguments from M on.
 
-    It reads through TMA where it can, else through pointers. The last argument here keeps unlike
-    launches apart.
+    It reads through TMA where it can, else through pointers. `specialization` holds whatever else
+    Triton compiles for, so that the cache keeps such launches apart.
     """
     (m, n, k, warps, stages, resident), target, tma = choice.tile, choice.target, choice.tma
     tma_store = tma and cols * out_dtype.itemsize % 16 == 0
@@ -138,9 +138,15 @@ def _microscaled(
         # A TMA box is at most 256 long, so each 512-byte tile is described as two halves.
         scales = _aligned(q.scales).view(1, down, across, 2, 256)
         operands += [_aligned(q.data), scales, q.global_gain]
-    alike = (a.shape, signature(*operands, *extras))
+    specialization = (a.shape, signature(*operands, *extras))
     launcher, sizes = _microscaled_plan(
-        choice, a.scheme.key, _global_scaling(a), *a.data.shape, b.shape[0], out.dtype, alike
+        choice,
+        a.scheme.key,
+        _global_scaling(a),
+        *a.data.shape,
+        b.shape[0],
+        out.dtype,
+        specialization,
     )
     launcher.run(out, (*operands, out, extras, *sizes))
 
@@ -154,7 +160,7 @@ def _microscaled_plan(
     depth: int,
     cols: int,
     out_dtype: torch.dtype,
-    _: object,
+    specialization: object,
 ) -> tuple[Launcher, tuple[Any, ...]]:
     scheme, (m, n, k, warps, stages, _) = Scheme.from_key(scheme_key), choice.tile
     scale_tiles = k // scheme.row_bytes(4 * scheme.block_cols)

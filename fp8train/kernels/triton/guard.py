@@ -14,8 +14,8 @@ from fp8train.formats.scheme import ceil_div
 from fp8train.kernels.targets import Target
 from fp8train.kernels.triton.numerics import gain_for
 
-# The most programs of a first pass. It is the same on every GPU, and so are the column sums.
-MAX_PARTIALS = tl.constexpr(2048)
+# The partial amaxes that a second pass reads at once.
+PARTIALS = tl.constexpr(2048)
 
 
 def grids(
@@ -26,7 +26,7 @@ def grids(
     A program of the first pass walks down one strip of columns, taking every `groups`-th tile.
     """
     down, strips = ceil_div(rows, tile_rows), ceil_div(cols, tile_cols)
-    walk = ceil_div(down, max(1, MAX_PARTIALS.value // strips))
+    walk = ceil_div(down, max(1, target.first_pass // strips))
     return strips, ceil_div(down, walk), min(down * strips, 4 * target.processors)
 
 
@@ -69,9 +69,9 @@ def settle_gain(
     lane: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Begin a second pass: record the amax, and return the gain and whether to cast with it."""
-    seen = tl.zeros([MAX_PARTIALS], tl.float32)
-    for start in range(0, count, MAX_PARTIALS):
-        index = start + tl.arange(0, MAX_PARTIALS)
+    seen = tl.zeros([PARTIALS], tl.float32)
+    for start in range(0, count, PARTIALS):
+        index = start + tl.arange(0, PARTIALS)
         seen = tl.maximum(seen, tl.load(partials + lane * count + index, index < count, other=0.0))
     amax = tl.max(seen)
     if pending is not None:  # noqa: SIM102 (the outer test is made at compile time)

@@ -6,8 +6,6 @@ only for arguments that Triton compiles alike, which arguments with one `signatu
 
 import ctypes
 import functools
-import hashlib
-import inspect
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -15,15 +13,13 @@ from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 from triton.runtime.driver import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-import fp8train
 from fp8train.kernels import gpus, trust
 from fp8train.kernels.interface import as_matrix
-from fp8train.kernels.triton import direct_launch
+from fp8train.kernels.triton import direct_launch, fingerprints
 from fp8train.kernels.triton.runtime import INTERPRETED
 
 _VALUES = frozenset({int, bool, float, str, type(None)})
@@ -32,6 +28,7 @@ _RUNTIME, _COMPILATION = triton.knobs.runtime, triton.knobs.compilation
 CACHE_SIZE = 2048
 
 _launchers: "weakref.WeakSet[Launcher]" = weakref.WeakSet()
+_loading = threading.Lock()
 
 
 class _Thread(threading.local):
@@ -67,13 +64,14 @@ class Launcher:
             "enable_fp_fusion": stages > 0,
         }
         self._remembered: dict[int, direct_launch.Call] = {}  # by device
+        self._loaded: list[Any] = []  # Triton unloads a kernel that nobody holds
         _launchers.add(self)
 
     def run(self, on: Tensor, args: tuple[Any, ...]) -> None:
         """Launch on the device of `on`, or raise `trust.Untrusted` if the kernel is unchecked."""
         if INTERPRETED:
             if trust.enabled():
-                trust.admit(_interpreted(self._kernel, args), _capturing(on))
+                trust.admit(fingerprints.of_interpreted(self._kernel, args, on.device), on)
             self._through_triton(args)
             return
         active = driver.active
@@ -91,8 +89,13 @@ class Launcher:
         call(active.get_current_stream(device), args)
 
     def _prepare(self, device: int, on: Tensor, args: tuple[Any, ...]) -> direct_launch.Call:
-        compiled = self._through_triton(args, warmup=True)
-        trusted = not trust.enabled() or trust.admit(_compiled(compiled, on.device), _capturing(on))
+        # A thread that finds a kernel half loaded by another would remember it so.
+        with _loading:
+            compiled = self._through_triton(args, warmup=True)
+            compiled._init_handles()
+        trusted = not trust.enabled() or trust.admit(
+            fingerprints.of_compiled(compiled, on.device), on
+        )
 
         def public(stream: int, args: Sequence[Any]) -> None:
             compiled[self._grid](*self._described(args), stream=stream)
@@ -102,6 +105,7 @@ class Launcher:
         call = direct_launch.bind(compiled, self._grid, self._described(args)) or public
         if trusted:
             self._remembered[device] = call
+            self._loaded.append(compiled)
         return call
 
     def _through_triton(self, args: Sequence[Any], warmup: bool = False) -> Any:
@@ -138,7 +142,12 @@ def launch(
 
 @functools.lru_cache(CACHE_SIZE)
 def _launcher(
-    kernel: Any, grid: tuple[int, ...], warps: int, stages: int, registers: int | None, _: object
+    kernel: Any,
+    grid: tuple[int, ...],
+    warps: int,
+    stages: int,
+    registers: int | None,
+    specialization: object,
 ) -> Launcher:
     return Launcher(kernel, grid, warps, stages, registers)
 
@@ -162,15 +171,9 @@ def forget() -> None:
         launcher._remembered.clear()
 
 
-@functools.cache
-def _libcuda() -> ctypes.CDLL:
-    """Triton's driver has loaded it by now."""
-    return ctypes.CDLL("libcuda.so.1")
-
-
 def _ensure_context(device: int) -> None:
     """A new thread has no CUDA context, and Triton encodes descriptors before it looks for one."""
-    cuda, context, handle = _libcuda(), ctypes.c_void_p(), ctypes.c_int()
+    cuda, context, handle = gpus.libcuda(), ctypes.c_void_p(), ctypes.c_int()
     status = cuda.cuCtxGetCurrent(ctypes.byref(context))
     if not status and not context:
         status = (
@@ -181,44 +184,3 @@ def _ensure_context(device: int) -> None:
     if status:
         raise RuntimeError(f"CUDA error {status} while giving this thread a context")
     _thread.has_context = True
-
-
-def _capturing(on: Tensor) -> bool:
-    return on.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _compiled(compiled: Any, device: torch.device) -> trust.Kernel:
-    return trust.Kernel(compiled.name, _machine(device), _digest(compiled))
-
-
-@functools.cache
-def _digest(compiled: Any) -> str:
-    return hashlib.sha256(compiled.kernel).hexdigest()
-
-
-@functools.cache
-def _machine(device: torch.device) -> str:
-    gpu, cuda = gpus.find(device), ctypes.c_int()
-    _libcuda().cuDriverGetVersion(ctypes.byref(cuda))
-    driver_version = f"driver {gpus.driver_version() or 'unknown'} (CUDA {cuda.value})"
-    return f"{gpu.name if gpu else device}, {driver_version}, {_versions()}"
-
-
-def _versions() -> str:
-    return (
-        f"Triton {triton.__version__}, torch {torch.__version__}, fp8train {fp8train.__version__}"
-    )
-
-
-def _interpreted(kernel: Any, args: tuple[Any, ...]) -> trust.Kernel:
-    """The interpreter compiles nothing, so its kernels differ by source and by types alone."""
-
-    def kind(arg: Any) -> Any:
-        if type(arg) is tuple:
-            return tuple(map(kind, arg))
-        return getattr(arg, "dtype", type(arg))
-
-    declared = zip(inspect.signature(kernel.fn).parameters.values(), args, strict=True)
-    kinds = [arg if p.annotation is tl.constexpr else kind(arg) for p, arg in declared]
-    code = hashlib.sha256(f"{inspect.getsource(kernel.fn)}{kinds}".encode()).hexdigest()
-    return trust.Kernel(kernel.fn.__name__, f"Triton's interpreter, {_versions()}", code)

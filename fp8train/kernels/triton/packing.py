@@ -12,7 +12,6 @@ import triton.language as tl
 
 from fp8train.kernels.triton.numerics import INFINITY_BITS
 
-# The 107 adds 214 steps. That and twice the biased exponent of 2^22 make 512, which a byte drops.
 _ANCHOR = tl.constexpr(2.0**22 + 107)
 _HALF_BITS, _SIX_BITS = tl.constexpr(0x3F000000), tl.constexpr(0x40C00000)
 
@@ -86,6 +85,8 @@ def pack_e2m1(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
         # Adding 2^22 times the start of its binade rounds a magnitude to a count of steps, in
         # the low bits. The code is that count plus twice the exponent. Two codes share the shift
         # and the addition, since both fields have room for a second number.
+        # The anchor's 107 adds 214 steps. With twice the biased exponent of 2^22 that makes 512,
+        # which falls off the end of a byte.
         magnitude = tl.minimum(tl.abs(x), 6.0)
         binade = tl.maximum(magnitude, 1.0).to(tl.int32, bitcast=True) & INFINITY_BITS
         rounded = tl.fma(binade.to(tl.float32, bitcast=True), _ANCHOR, magnitude)

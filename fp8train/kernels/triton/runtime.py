@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from fp8train.kernels import backends
+from fp8train.kernels import backends, trust
 from fp8train.kernels.targets import TARGETS, Target
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -35,7 +35,9 @@ def pretend(target: Target) -> Iterator[None]:
 
 
 def target_of(tensor: Tensor) -> Target:
-    return _pretended or _gpu(tensor.get_device())
+    target = _pretended or _gpu(tensor.get_device())
+    # With so few programs, each walks several tiles even of the self-check's small inputs.
+    return target._replace(processors=2, first_pass=8) if trust.in_trial() else target
 
 
 @functools.cache
