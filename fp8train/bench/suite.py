@@ -1,6 +1,7 @@
 """Which benchmarks a run holds, and how their rows add up to the project's targets."""
 
 import statistics
+import subprocess
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -97,11 +98,13 @@ def run(shapes: Sequence[Shape] | None, only: str | None, seconds: float) -> Ite
     listed = jobs(machine.device().type, shapes)
     asked = select([*dict.fromkeys(job.name for job in listed), *_ALIASES], only)
     names = {_ALIASES.get(name, name) for name in asked}
-    chosen = [
-        job._replace(environment=stub_library.environment()) if job.name == "host" else job
-        for job in listed
-        if job.name in names
-    ]
+    chosen = []
+    for job in (job for job in listed if job.name in names):
+        try:
+            stubbed = job.name == "host"
+            chosen.append(job._replace(environment=stub_library.environment()) if stubbed else job)
+        except (RuntimeError, OSError, subprocess.CalledProcessError) as unbuilt:
+            yield {"case": job.name, "error": str(unbuilt)}
     environment = {"TRITON_INTERPRET": "0", "KINETO_LOG_LEVEL": "6"}  # the profiler's chatter
     for job, rows, error in run_jobs(
         chosen, seconds=seconds, seconds_per_job=150, environment=environment

@@ -21,6 +21,8 @@ from unittest import mock
 COMPILERS = max(1, min(8, (os.cpu_count() or 1) // 2))
 # Ends the error of a job that had too little time, and so showed no fault.
 OUT_OF_TIME = "seconds were used up"
+# A job that had this long and gave no answer has hung.
+_AMPLE_SECONDS = 40
 
 _starting = threading.Lock()
 
@@ -65,7 +67,7 @@ def run_jobs(
         if (
             outcome.error is not None
             and outcome.error.startswith("no answer")
-            and left < seconds_per_job
+            and left < min(seconds_per_job, _AMPLE_SECONDS)
         ):
             return outcome._replace(error=f"{outcome.error}, when the {seconds:g} {OUT_OF_TIME}")
         return outcome

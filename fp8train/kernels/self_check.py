@@ -33,7 +33,8 @@ def check_kernel(kernel: trust.Kernel, name: str, function: Function, args: tupl
                 # A cast's two kernels give one result, so either may be at fault.
                 names = " or ".join(dict.fromkeys(suspect.name for suspect in launched or [kernel]))
                 trust.failures.update(dict.fromkeys([*launched, kernel], f"{names}: {mismatch}"))
-            if mismatch is not None or kernel in launched:
+            # Another rank or thread may have passed it meanwhile, and then it was not listed.
+            if mismatch is not None or kernel in launched or trust.has_passed(kernel):
                 return
         trust.failures[kernel] = f"{kernel.name}: no sample reaches it"
 

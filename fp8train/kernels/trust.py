@@ -54,7 +54,7 @@ def in_trial() -> bool:
 
 def admit(kernel: Kernel, on: Tensor) -> bool:
     """Whether `kernel` is trusted from now on, or may only run this once. Raises if neither."""
-    if _has_passed(kernel):
+    if has_passed(kernel):
         return True
     if _trial.launched is not None:
         _trial.launched.append(kernel)
@@ -100,7 +100,7 @@ def _capturing(on: Tensor) -> bool:
     return on.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _has_passed(kernel: Kernel) -> bool:
+def has_passed(kernel: Kernel) -> bool:
     if kernel not in _passed and kernel not in failures and os.path.exists(_file(kernel)):
         _passed.add(kernel)
     return kernel in _passed

@@ -164,14 +164,18 @@ def _tuning_notes(layers: Sequence[Fp8Linear], gpu: gpus.Gpu | None) -> list[str
         table = tiles.families(gpu.arch)
     except (ValueError, OSError) as error:
         return [f"No GEMM will run: {error}."]
-    # CUDA names a slice of a GPU by adding to the whole one's name.
-    untimed = sorted(name for name in used if not table[name]["large"].gpu.startswith(gpu.name))
+    untimed = sorted(name for name in used if _model(table[name]["large"].gpu) != _model(gpu.name))
     if not untimed:
         return []
     return [
         f"The table of GEMMs ({', '.join(untimed)}) was never timed against cuBLAS on the "
         f"{gpu.name}, so they may be slower than they could be. Run `fp8train bench --tune` once."
     ]
+
+
+def _model(gpu: str) -> str:
+    """CUDA names a slice of a GPU by adding to the whole one's name."""
+    return gpu.split(" MIG ")[0]
 
 
 def _gather_notes(layers: Sequence[Fp8Linear]) -> list[str]:

@@ -116,6 +116,16 @@ def test_launch_counts_even_beside_a_real_driver(real_driver):
     assert set(rows[-1]["seconds"]) == {"ours", "nn.Linear"}
 
 
+def test_without_a_c_compiler_only_the_host_row_is_lost(monkeypatch):
+    monkeypatch.setattr(suite.stub_library, "folder", suite.stub_library.folder.__wrapped__)
+    monkeypatch.setenv("CC", "/no/such/compiler")
+    monkeypatch.setattr(
+        suite, "run_jobs", lambda jobs, **_: [(j, [{"case": j.name}], None) for j in jobs]
+    )
+    rows = list(suite.run(None, None, 1))
+    assert [row["case"] for row in rows if "error" in row] == ["host"] and len(rows) > 20
+
+
 def test_only_takes_the_kinds_of_scales_too(monkeypatch):
     monkeypatch.setattr(suite, "run_jobs", lambda jobs, **_: [(job, None, "x") for job in jobs])
     for only, expected in [("GEMM tensor", "GEMM delayed"), ("gemm row fast", "GEMM rowwise")]:

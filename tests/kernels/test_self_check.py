@@ -321,6 +321,19 @@ def test_a_home_that_cannot_be_written_costs_only_the_next_check(tmp_path, check
         start_afresh()
 
 
+def test_another_rank_may_pass_a_kernel_during_its_check(monkeypatch):
+    def overtaken(kernel, *rest, check=self_check.check_kernel):
+        trust.record_passes([kernel])
+        trust.forget()  # only the file is left
+        check(kernel, *rest)
+
+    sizes, samples = [], self_check.Samples
+    monkeypatch.setattr(self_check, "check_kernel", overtaken)
+    monkeypatch.setattr(self_check, "Samples", lambda small: sizes.append(small) or samples(small))
+    q = quantize(torch.ones(4, 16), "current", backend="reference")
+    assert (matmul(q, q, backend="triton") == 16).all() and sizes == [True]
+
+
 def test_ranks_that_start_together_share_their_passes(cache, checks):
     program = (
         "import torch, fp8train; fp8train.quantize(torch.ones(4, 16), 'current', backend='triton')"

@@ -82,11 +82,11 @@ def test_the_advice_lasts_until_the_recipes_gemms_are_timed(table):
 
     assert "(chunked, fast) was never timed against cuBLAS on the NVIDIA H100" in report()
     assert ADVICE not in report(backend="reference") + report(backend="cublas")
-    time("fast", "chunked", gpu="NVIDIA H200")
+    time("fast", "chunked", gpu="NVIDIA H100 80GB HBM3e")
     assert "(chunked, fast) was never timed" in report()
     time("fast")
     assert "(chunked) was never timed" in report()
-    time("fast", "chunked")
+    time("fast", "chunked", gpu="NVIDIA H100 80GB HBM3 MIG 3g.40gb")
     assert ADVICE not in report() and "(blockwise) was never timed" in report("blockwise")
 
 

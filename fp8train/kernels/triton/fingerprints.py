@@ -17,7 +17,13 @@ from fp8train.kernels.trust import Kernel
 
 
 def of_compiled(compiled: Any, device: torch.device) -> Kernel:
-    return Kernel(compiled.name, machine(device), hashlib.sha256(compiled.kernel).hexdigest())
+    return Kernel(compiled.name, machine(device), _digest(compiled.kernel))
+
+
+@functools.lru_cache(256)
+def _digest(code: bytes) -> str:
+    """A launch that is never remembered, as under a profiler, asks again each time."""
+    return hashlib.sha256(code).hexdigest()
 
 
 def of_interpreted(kernel: Any, args: tuple[Any, ...], device: torch.device) -> Kernel:
