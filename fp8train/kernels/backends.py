@@ -31,11 +31,8 @@ def why_no_fp8(device: torch.device) -> str | None:
         return f"the {device.type} device has no FP8 tensor cores"
     if torch.version.hip:
         return "the kernels support NVIDIA GPUs only"
-    major, minor = torch.cuda.get_device_capability(device)
-    if major * 10 + minor < LEAST_ARCH:
-        return (
-            f"{torch.cuda.get_device_name(device)} is sm_{major}{minor}; FP8 needs sm_89 or later"
-        )
+    if (arch := cublas.arch_of(device)) < LEAST_ARCH:
+        return f"{torch.cuda.get_device_name(device)} is sm_{arch}; FP8 needs sm_89 or later"
     return None
 
 

@@ -22,14 +22,15 @@ def cast(
     kind, contiguous = scheme.kind, x.is_contiguous()
     if kind != "tensor" or not contiguous:
         x = as_matrix(x)
-    if column_sum and (not x.is_contiguous() or x.data_ptr() % 16):
+        contiguous = x.is_contiguous()
+    if column_sum and (not contiguous or x.data_ptr() % 16):
         # The order of a sum follows the layout that a tile is loaded in, and must not vary.
-        x = x.detach().clone(memory_format=torch.contiguous_format)
+        x, contiguous = x.detach().clone(memory_format=torch.contiguous_format), True
     copies = out = allocate_cast(x, rowwise, columnwise, column_sum)
     if kind == "nvfp4":
         cast_nvfp4.cast(x, out, delayed, counter)
         return out
-    if not contiguous and x.stride(0) == 1 and not x.is_contiguous() and producer is None:
+    if not contiguous and x.stride(0) == 1 and producer is None:
         # Loads are wide only along rows, and these schemes treat both directions alike.
         x, copies = x.t(), Cast(out.columnwise, out.rowwise, None)
     if kind == "tensor":
