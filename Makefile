@@ -6,15 +6,10 @@ OUT ?= runs/gpu
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile \
 	--no-loadscope-reorder $(ARGS)
 
-# $(call install,DIRECTORY,EXTRA REQUIREMENTS)
-define install
-	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
-	$(1)/bin/python -m pip install --quiet uv
-	$(1)/bin/uv pip install --quiet --compile-bytecode --python $(1)/bin/python --editable '.[dev]' $(2)
-	touch $(1)/.installed
-endef
+INSTALL = $(@D)/bin/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python \
+	--editable '.[dev]'
 
-.PHONY: train gpu test test-floor lint
+.PHONY: train gpu test test-quick test-floor lint
 
 train: $(VENV)/.installed
 	$(VENV)/bin/fp8train train $(ARGS)
@@ -27,7 +22,10 @@ gpu:
 test: $(VENV)/.installed
 	$(call PYTEST,$(VENV))
 
-# The oldest supported torch and Triton.
+test-quick: $(VENV)/.installed
+	$(call PYTEST,$(VENV)) -m "not slow"
+
+# The oldest supported version of every dependency.
 test-floor: $(FLOOR)/.installed
 	$(call PYTEST,$(FLOOR))
 
@@ -35,9 +33,19 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
-$(VENV)/.installed: pyproject.toml
-	$(call install,$(VENV))
+$(VENV)/bin/uv $(FLOOR)/bin/uv:
+	test -x $(@D)/python || $(PYTHON) -m venv $(dir $(@D))
+	$(@D)/python -m pip install --quiet uv
 
-$(FLOOR)/.installed: pyproject.toml
-	$(call install,$(FLOOR),'torch==2.11.*' 'triton==3.6.*')
+$(VENV)/.installed: pyproject.toml | $(VENV)/bin/uv
+	$(INSTALL)
+	touch $@
+
+# Pins what users install to its lower bounds, then takes the newest tools that go with those.
+$(FLOOR)/.installed: pyproject.toml | $(FLOOR)/bin/uv
+	$(@D)/bin/uv pip compile --quiet --python $(@D)/bin/python --resolution lowest-direct --no-deps \
+		--extra export --extra report pyproject.toml > $(@D)/lowest.txt
+	$(INSTALL) --constraints $(@D)/lowest.txt
+	touch $@

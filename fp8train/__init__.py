@@ -1,26 +1,28 @@
-"""FP8 training for PyTorch and Lightning."""
+"""FP8 training for PyTorch and Lightning.
+
+`convert(model)` makes a model's linear layers run in FP8, and `FP8Callback()` does so within a
+Lightning Trainer. `recipes` has the ways of scaling, `checkpoint` the files, and `health` the
+monitor of numerics.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fp8train.modules import (
-    Fp8Linear,
-    Fp8NormLinear,
-    Fp8SwiGLU,
-    attach,
-    convert,
-    fp8_state_dict,
-    load_fp8_state_dict,
-    quantize,
-    revert,
-    update_scales,
-)
+from fp8train import old_pickles
+from fp8train.conversion.convert import convert, revert
+from fp8train.distributed.attach import attach, update_scales
+from fp8train.modules.fused import Fp8NormLinear, Fp8SwiGLU
+from fp8train.modules.linear import Fp8Linear
+from fp8train.pickling import _unpickle as _unpickle
+from fp8train.scaling.quantize import quantize
+from fp8train.scaling.state_dict import fp8_state_dict, load_fp8_state_dict
+from fp8train.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fp8train import checkpoint, health
     from fp8train.callback import FP8Callback
 
-__version__ = "0.1.0"
+old_pickles.install()
 
 __all__ = [
     "FP8Callback",

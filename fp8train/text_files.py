@@ -1,46 +1,39 @@
 """Reading text files as editors save them."""
 
 import codecs
+import math
 import os
 import warnings
 from pathlib import Path
 
-# UTF-32's marks come first: one of them starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# From the stand-ins that "surrogateescape" leaves for stray bytes.
-_WINDOWS_1252 = {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)
-}
+import charset_normalizer
+
+# In order of preference. Latin-1 takes the five bytes that Windows-1252 leaves undefined.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+_GUESSES = {"cp1252": "Windows-1252", "latin_1": "Latin-1"}
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
     """The file's text, with no byte-order mark and with "\\n" line ends. `what` names its role."""
     label = f"{what} {os.fspath(path)!r}"
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = Path(path).expanduser().read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise type(error)(f"cannot read {label}: {error.strerror}") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data:
+    # The library scores code and tables as noise, so take the first encoding that decodes.
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding))
+    if match.encoding not in ("utf_16", "utf_32") and b"\0" in data:
         raise ValueError(
-            f"{label} holds zero bytes, so it is binary, or UTF-16 with no byte-order mark; "
-            "save it as UTF-8 text"
+            f"{label} holds zero bytes, so it is binary, or UTF-16 that is damaged or has no "
+            "byte-order mark; save it as UTF-8 text"
         )
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8-sig":
-            raise ValueError(f"{label} is damaged {encoding.upper()}: {error.reason}") from None
-        line = error.object.count(b"\n", 0, error.start) + 1
+    if guess := _GUESSES.get(match.encoding):
         warnings.warn(
-            f"{label} is not UTF-8 at line {line}; such bytes are read as Windows-1252. "
+            f"{label} is not valid UTF-8, so all of it is read as {guess}. "
             "If that is wrong, save the file as UTF-8.",
             stacklevel=2,
         )
-        text = data.decode(encoding, "surrogateescape").translate(_WINDOWS_1252)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")

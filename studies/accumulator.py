@@ -23,9 +23,9 @@ from pydoc_data.topics import topics
 import torch
 from torch import Tensor, nn
 
-from fp8train.modules.caster import Caster
-from fp8train.modules.stepping import advance
 from fp8train.recipes import DelayedScaling
+from fp8train.scaling.caster import Caster
+from fp8train.scaling.stepping import advance
 
 TERMS_PER_INSTRUCTION = 32
 FRACTION_BITS = 13

@@ -20,8 +20,15 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Compiling for every GPU takes half of the suite's time, so one process starts with that."""
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("backend") in (
+            "triton",
+            "cublas",
+        ):
+            item.add_marker(pytest.mark.gpu)
+    # Compiling for every GPU takes half of the suite's time, so one process starts with that.
     items.sort(key=lambda item: item.path.name != "test_machine_code.py")
 
 

@@ -31,7 +31,7 @@ def test_the_python_blocks_run(page, tmp_path, monkeypatch):
             exec(code, namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(
         r"\]\((?!https?:)([^)# ]*)#?([^) ]*)[) ]", BLOCK.sub("", text(page))

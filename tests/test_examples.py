@@ -10,6 +10,8 @@ import pytest
 from fp8train import checkpoint, fp8_state_dict
 from tests.support import assert_same_state
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

@@ -14,8 +14,8 @@ from fp8train.bench.timing import Row
 from fp8train.doctor.stub_driver import absent_gpu, compiling_for
 from fp8train.kernels import triton as backend
 from fp8train.kernels.targets import TARGETS
-from fp8train.modules import Fp8Linear
-from fp8train.modules.stepping import casters_of
+from fp8train.modules.linear import Fp8Linear
+from fp8train.scaling.scaled_module import casters_of
 
 # Layers in a timed chain, as in a model, where one start of autograd serves them all.
 _DEPTH = 8

@@ -13,7 +13,7 @@ from fp8train.formats.elements import E4M3
 from fp8train.kernels import backends
 from fp8train.kernels.interface import Backend, Delayed, Producer
 from fp8train.recipes import Recipe, resolve
-from fp8train.recipes.state import new_counter, new_slot
+from fp8train.scaling.slots import new_counter, new_slot
 
 
 def _bytes(value: Any) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fp8train.bench.timing import Row, Shape, baseline, compare
+from fp8train.conversion.convert import convert
 from fp8train.demo.model import MLP
-from fp8train.modules import convert, update_scales
+from fp8train.distributed.attach import update_scales
 from fp8train.recipes import DelayedScaling, RecipeLike
 
 
 def forward_backward(model: Callable[..., Tensor], x: Tensor, grad: Tensor) -> Callable[[], object]:
+    warnings.filterwarnings("ignore", "FP8 scales have stood still")  # no step is timed
     leaves = [x, *model.parameters()]  # type: ignore[attr-defined]
     return lambda: torch.autograd.grad(model(x), leaves, grad)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8train.bench.timing import Row
-from fp8train.modules import convert
+from fp8train.conversion.convert import convert
 from fp8train.recipes import DelayedScaling
 
 

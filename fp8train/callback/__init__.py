@@ -1,5 +1,15 @@
-"""Lightning glue. `fp8train` exports `FP8Callback`."""
+"""Callbacks for trainers. Each loads its framework when it is first asked for."""
 
-from fp8train.callback.callback import FP8Callback
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fp8train.callback.lightning.callback import FP8Callback
 
 __all__ = ["FP8Callback"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "FP8Callback":
+        return importlib.import_module("fp8train.callback.lightning.callback").FP8Callback
+    raise AttributeError(f"module 'fp8train.callback' has no attribute {name!r}")

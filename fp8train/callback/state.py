@@ -1,48 +1,47 @@
-"""The callback's part of a Lightning checkpoint: plain containers and CPU tensors only."""
+"""The callback's part of a trainer's checkpoint: plain containers and CPU tensors only."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 
-from fp8train.modules import fp8_state_dict, load_fp8_state_dict
-from fp8train.modules.linear import fp8_layers
+from fp8train.modules.base import fp8_weights
+from fp8train.scaling.state_dict import fp8_state_dict, load_fp8_state_dict
 
 
 def capture(module: nn.Module) -> dict[str, Any]:
     """The scale state, which carries its own version, and what an export needs of each layer."""
-    layers = fp8_layers(module)
+    weights = fp8_weights(module)
     return {
         "scales": {key: tensor.cpu() for key, tensor in fp8_state_dict(module).items()},
         "recipes": _recipes(module),
-        "fields": {name: layer.recipe.to_dict() for name, layer in layers.items()},
-        "transposed": [name for name, layer in layers.items() if hasattr(layer, "nf")],
+        "fields": {name: weight.module.recipe.to_dict() for name, weight in weights.items()},
+        "transposed": [name for name, weight in weights.items() if weight.transposed],
     }
 
 
-def restore(module: nn.Module, saved: Mapping[str, Any]) -> None:
-    """Restore what fits the module's recipes, and say what does not."""
+def restore(module: nn.Module, saved: Mapping[str, Any]) -> str | None:
+    """Restore what fits the module's recipes. Returns a warning if they are not the saved ones."""
     dropped = load_fp8_state_dict(module, saved.get("scales", {}), strict=False)
     if not saved:
-        rank_zero_info("fp8train: the checkpoint has no FP8 state, so scales start afresh.")
-        return
+        return None
     before, now = saved.get("recipes", {}), _recipes(module)
     changes = {
         f"{before.get(name, 'high precision')} to {now.get(name, 'high precision')}"
         for name in {*before, *now}
         if before.get(name) != now.get(name)
     }
-    if changes or dropped:
-        what = f"Layers go from {', '.join(sorted(changes))}" if changes else "Recipe fields differ"
-        rank_zero_warn(
-            f"The FP8 recipe is not the checkpoint's. {what}. {_describe(dropped)} "
-            "Weights and optimizer state are not affected."
-        )
+    if not (changes or dropped):
+        return None
+    what = f"Layers go from {', '.join(sorted(changes))}" if changes else "Recipe fields differ"
+    return (
+        f"The FP8 recipe is not the checkpoint's. {what}. {_describe(dropped)} "
+        "Weights and optimizer state are not affected."
+    )
 
 
 def _recipes(module: nn.Module) -> dict[str, str]:
-    return {name: layer.recipe.name for name, layer in fp8_layers(module).items()}
+    return {name: weight.module.recipe.name for name, weight in fp8_weights(module).items()}
 
 
 def _describe(dropped: Iterable[str]) -> str:

@@ -3,13 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fp8train.checkpoint import files as files
-from fp8train.checkpoint.capture import save
-from fp8train.checkpoint.exporting import export
+from fp8train.checkpoint.huggingface.exporting import export
 from fp8train.checkpoint.loading import load, load_dequantized
+from fp8train.checkpoint.saving import save
 
 if TYPE_CHECKING:
-    from fp8train.checkpoint.lightning_io import SafetensorsCheckpoint, load_from_checkpoint
+    from fp8train.checkpoint.training.lightning_io import (
+        SafetensorsCheckpoint,
+        load_from_checkpoint,
+    )
 
 __all__ = [
     "SafetensorsCheckpoint",
@@ -22,7 +24,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import Lightning only for those who use it."""
+    """Import Lightning only when one of its names is used."""
     if name in ("SafetensorsCheckpoint", "load_from_checkpoint"):
-        return getattr(importlib.import_module("fp8train.checkpoint.lightning_io"), name)
+        return getattr(importlib.import_module("fp8train.checkpoint.training.lightning_io"), name)
     raise AttributeError(f"module 'fp8train.checkpoint' has no attribute {name!r}")

@@ -13,28 +13,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fp8train.checkpoint.files import Location
-from fp8train.formats import CompactTensor, QuantizedTensor, Scheme
+from fp8train.checkpoint.storage.paths import Location
+from fp8train.formats import CompactTensor, QuantizedTensor
+from fp8train.formats.record import Record
 from fp8train.formats.tensor import block_scaled_values
 from fp8train.kernels import layout
 
 SHARD_SIZE = 2_000_000_000
-# How much goes through a device at once.
+# The most bytes that are moved to a device at once.
 BATCH_SIZE = SHARD_SIZE // 8
-
-
-@dataclass(frozen=True)
-class Record:
-    """All that a file says of a quantized weight, short of its data and scales."""
-
-    scheme: Scheme
-    shape: tuple[int, int]  # [out_features, in_features]
-    recipe: Mapping[str, Any]
-    transposed: bool = False  # the module keeps its weight as [in_features, out_features]
-    static_input: float | None = None  # `input_scale`, or NVFP4's `input_global_scale`
-    # The exact multiplying factors of an imported NVFP4 layer, by the name of their reciprocal.
-    reciprocals: Mapping[str, float] = field(default_factory=dict)
-    tied_to: str | None = None  # an unquantized tensor that is this weight's master
 
 
 @dataclass(frozen=True)
@@ -102,6 +89,7 @@ class Contents:
     files: list[Location] = field(default_factory=list)
     folder: Location | None = None  # where its config.json lies, if it has one
     verify: Callable[[], int] = lambda: 0  # checks all checksums, and counts them
+    versions: dict[str, Any] = field(default_factory=dict)  # modules' `_version`, where not 1
 
     @property
     def layers(self) -> dict[str, Layer]:
@@ -143,14 +131,19 @@ class Contents:
         for key, entry in entries.items():
             if isinstance(entry, Layer) and entry.record.tied_to is not None:
                 entries[key] = entry.noting(tied_to=first.get(entry.record.tied_to))
-        return dataclasses.replace(self, entries=entries, tied=tied)
+        versions = {
+            name[len(prefix) :]: version
+            for name, version in self.versions.items()
+            if f"{name}.".startswith(prefix)
+        }
+        return dataclasses.replace(self, entries=entries, tied=tied, versions=versions)
 
     def prefix_for(self, wanted: Sequence[str]) -> str:
         """The prefix, such as a LightningModule's "model.", under which most of `wanted` lie."""
         keys, counts = set(wanted), defaultdict[str, int](int)
         for key in self.all_keys():
-            for start in (0, *(i + 1 for i, char in enumerate(key) if char == ".")):
-                counts[key[:start]] += key[start:] in keys
+            for prefix in prefixes(key):
+                counts[prefix] += key.removeprefix(prefix) in keys
         most = max(counts.values(), default=0)
         best = [prefix for prefix, count in counts.items() if count == most]
         if most == 0 or "" in best:
@@ -161,6 +154,11 @@ class Contents:
                 f"{best[1]!r}; load it into the module that saved it"
             )
         return best[0]
+
+
+def prefixes(key: str) -> list[str]:
+    """Those of the modules above a key: "", "a." and "a.b." for "a.b.weight"."""
+    return ["", *(key[: end + 1] for end, char in enumerate(key) if char == ".")]
 
 
 def batches(entries: Mapping[str, Sized], limit: int) -> Iterator[dict[str, Sized]]:
@@ -177,7 +175,7 @@ def batches(entries: Mapping[str, Sized], limit: int) -> Iterator[dict[str, Size
 
 
 def layout_backend(device: torch.device) -> str:
-    """Moving bytes on a CPU emulates nothing, so `auto` must not say that it does."""
+    """On a CPU `auto` would warn that FP8 is emulated, though only bytes are rearranged."""
     return "auto" if device.type == "cuda" else "reference"
 
 

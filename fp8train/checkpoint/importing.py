@@ -2,10 +2,12 @@
 
 import torch
 
-from fp8train.checkpoint import files, huggingface, native
 from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Layer
-from fp8train.checkpoint.files import Location, PathLike
-from fp8train.checkpoint.sources import CONFIG, open_source
+from fp8train.checkpoint.huggingface import folder
+from fp8train.checkpoint.layouts import native
+from fp8train.checkpoint.sources import CONFIG
+from fp8train.checkpoint.storage import paths
+from fp8train.checkpoint.storage.paths import Location, PathLike
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16}
 
@@ -19,35 +21,36 @@ def import_checkpoint(
     shard_size: int = SHARD_SIZE,
 ) -> Contents:
     """Write `source` as the native file `out`, or dequantized as the folder `out`."""
-    contents, target = open_source(source), Location.of(out)
+    (contents, base), output = folder.open_with_base(source), Location.of(out)
     if not contents.layers:
         raise ValueError(
             f"{contents.origin} has no quantized layer; to quantize it, use fp8train export"
         )
     if dequantize:
-        _write_dequantized(contents, target, force, shard_size)
+        _write_dequantized(contents, base, output, force, shard_size)
         return contents
-    existing, sources = files.parts(target), [Location.of(source), *contents.files]
-    homes = filter(None, [*sources, contents.folder])
-    within = any(target.parent.is_same(part) for part in homes) and target.is_file()
-    if within or any(part.is_same(file) for part in (target, *existing) for file in sources):
-        raise ValueError(f"{target} is the source, or part of it; write to another file")
-    if existing and not force and not target.is_dir():
+    existing, sources = paths.parts(output.target), [Location.of(source), *contents.files]
+    homes, places = filter(None, [*sources, contents.folder]), (output, output.target)
+    within = output.is_file() and any(p.parent.is_same(home) for home in homes for p in places)
+    if within or any(part.is_same(file) for part in (output, *existing) for file in sources):
+        raise ValueError(f"{output} is the source, or part of it; write to another file")
+    if existing and not force and not output.is_dir():
         raise FileExistsError(f"{existing[0]} exists; pass --force to replace it")
-    native.write(contents, target, shard_size)
+    native.write(contents, output, shard_size)
     return contents
 
 
-def _write_dequantized(contents: Contents, out: Location, force: bool, shard_size: int) -> None:
+def _write_dequantized(
+    contents: Contents, base: folder.Base | None, out: Location, force: bool, shard_size: int
+) -> None:
     """Weights take the dtype of the source's config, or else bf16."""
-    huggingface.check_output(out, [*contents.files, contents.folder], force)
-    base = None if contents.folder is None else huggingface.base_in(contents.folder)
+    folder.check_output(out, [*contents.files, contents.folder], force)
     config = {} if base is None else base.config
     if base is None and (out / CONFIG).is_file():
-        base = huggingface.base_in(out)  # its config stays, but must not say that it is quantized
+        base = folder.base_in(out)  # its config stays, but must not say that it is quantized
     dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.bfloat16)
     whole = Contents(contents.origin, "unquantized", {})
     for key in contents.all_keys():
         entry = contents.entries[contents.owner(key)]
         whole.entries[key] = entry.unquantized(dtype) if isinstance(entry, Layer) else entry
-    huggingface.write_folder(whole, out, base, shard_size)
+    folder.write_folder(whole, out, base, shard_size)

@@ -2,44 +2,73 @@
 
 import copy
 import itertools
-from collections import defaultdict
+import warnings
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8train.checkpoint import capture, native
+from fp8train.checkpoint import saving
 from fp8train.checkpoint.contents import (
     BATCH_SIZE,
     Contents,
     Entry,
     Layer,
-    Record,
     batches,
     compact,
     layout_backend,
     moved,
+    prefixes,
 )
-from fp8train.checkpoint.files import PathLike
+from fp8train.checkpoint.layouts import native
 from fp8train.checkpoint.sources import open_source
+from fp8train.checkpoint.storage.paths import PathLike
+from fp8train.checkpoint.storage.safetensors_io import F4
+from fp8train.conversion.class_swap import own_class
+from fp8train.conversion.convert import revert
+from fp8train.conversion.converters import converter_for, weights_of
+from fp8train.conversion.freezing import freeze
+from fp8train.dtensors import is_dtensor
+from fp8train.formats.record import Record
 from fp8train.kernels import layout
-from fp8train.modules import revert
-from fp8train.modules.classes import own_class
-from fp8train.modules.frozen import FrozenLinear, freeze
-from fp8train.modules.linear import Fp8Linear, plain_name
-from fp8train.modules.selection import is_conv1d
+from fp8train.modules.base import Fp8Module
+from fp8train.modules.frozen import FrozenLinear
+from fp8train.modules.linear import Fp8Linear
 from fp8train.recipes import Recipe
+from fp8train.scaling.scaled_module import plain_name
 
 
 def load_dequantized(path: PathLike, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
-    """A plain state dict: quantized weights in `dtype`, and other tensors as they were saved."""
+    """Read a file as a plain state dict on the CPU.
+
+    Args:
+        path: Any file or folder that `load` reads.
+        dtype: The dtype of the weights that were quantized. Other tensors keep their own.
+
+    Returns:
+        A state dict for `load_state_dict`. Tied keys share one tensor.
+
+    Raises:
+        FileNotFoundError: There is no such file.
+        ValueError: The file is damaged, or holds a scheme that fp8train does not read.
+        TypeError: `dtype` is not float64, float32, bfloat16 or float16.
+
+    Example:
+        >>> fp8train.checkpoint.save(fp8train.Fp8Linear(64, 32), "model.fp8.safetensors")
+        >>> fp8train.checkpoint.load_dequantized("model.fp8.safetensors")["weight"].dtype
+        torch.float32
+    """
     if dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
         raise TypeError(f"dtype must be float64, float32, bfloat16 or float16, got {dtype!r}")
     contents = open_source(path)
     owners = {key: contents.owner(key) for key in contents.all_keys()}
     values = {key: _values(contents.entries[key], dtype) for key in dict.fromkeys(owners.values())}
-    return {key: values[owner] for key, owner in owners.items()}
+    state: Any = OrderedDict((key, values[owner]) for key, owner in owners.items())
+    names = {prefix[:-1] for key in state for prefix in prefixes(key)} | contents.versions.keys()
+    state._metadata = {name: {"version": contents.versions.get(name, 1)} for name in names}
+    return state
 
 
 def _values(entry: Entry, dtype: torch.dtype) -> Tensor:
@@ -50,38 +79,91 @@ def _values(entry: Entry, dtype: torch.dtype) -> Tensor:
 def load(
     model: nn.Module, path: PathLike, *, frozen: bool = False, static_inputs: bool = False
 ) -> None:
-    """Fill a plain or converted model with the file's rounded weights. This does not resume a run.
+    """Fill a model with a file's rounded weights. This does not resume a run.
 
-    With `frozen`, each quantized layer keeps only its data and scales, and computes what the saved
-    one did in eval mode. `static_inputs` makes it use the file's input scale, as a server does.
-    Tensors keep the model's dtypes and devices; those on the meta device land on the CPU. The
-    whole file is checked first, so an error leaves the model as it was.
+    Tensors keep the model's dtypes and devices; those on the meta device land on the CPU. The whole
+    file is checked first, so a file that is damaged or does not fit leaves the model as it was.
+
+    Args:
+        model: A plain, converted, sharded or meta model.
+        path: A file from `save`, a Lightning checkpoint, or another library's file or folder, as a
+            local path or an fsspec URL.
+        frozen: Whether each quantized layer keeps only its data and scales. It then computes what
+            the saved layer did in eval mode.
+        static_inputs: Whether frozen layers use the file's input scales, as a server does.
+
+    Raises:
+        FileNotFoundError: There is no such file.
+        ValueError: The file is damaged or does not fit the model. The message names the tensor.
+
+    Example:
+        >>> fp8train.checkpoint.save(fp8train.Fp8Linear(64, 32), "model.fp8.safetensors")
+        >>> model = torch.nn.Linear(64, 32)
+        >>> fp8train.checkpoint.load(model, "model.fp8.safetensors", frozen=True)
+        >>> model
+        FrozenLinear(in_features=64, out_features=32, bias=True, scheme=tensor)
     """
     if static_inputs and not frozen:
         raise ValueError("static_inputs=True needs frozen=True")
-    model = capture.unwrap(model)
+    model = saving.unwrap(model)
     if any(getattr(hook, "offload", False) for hook in _accelerate_hooks(model)):
         raise ValueError("the model is offloaded by accelerate; load first, and offload after")
-    state = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
-    spelling, modules = {plain_name(key): key for key in state}, capture.modules_by_weight(model)
+    whole = model.state_dict()
+    state = {key: value for key, value in whole.items() if isinstance(value, Tensor)}
+    spelling, modules = {plain_name(key): key for key in state}, saving.modules_by_weight(model)
     contents = open_source(path)
     contents = contents.beneath(contents.prefix_for(list(spelling)))
     layers = _layers_to_freeze(contents, modules, static_inputs) if frozen else {}
-    hidden = {name for key in layers for name in (key, *capture.stand_ins(key, modules[key]))}
+    hidden = {name for key in layers for name in (key, *saving.stand_ins(key, modules[key]))}
     targets = {key: state[spelling[key]] for key in spelling if key not in hidden}
-    owners = _match(contents, targets, layers, modules, capture.identities(model))
+    identity = saving.identities(model)
+    owners = _match(contents, targets, layers, modules, identity)
+    migrating = _other_versions(contents, whole, modules)
     unsaved = _unsaved_buffers(model, contents)
     contents.verify()
 
     if frozen:
         _freeze_layers(layers, modules, static_inputs)
     _leave_meta(model, unsaved)
-    for batch in batches({key: contents.entries[owners[key]] for key in owners}, BATCH_SIZE // 4):
-        values = {
-            spelling[key]: _like(_values(entry, targets[key].dtype), targets[key])
+
+    def fill(batch: Mapping[str, Entry], versions: Mapping[str, Any]) -> None:
+        values: Any = OrderedDict(
+            (spelling[key], _like(_values(entry, targets[key].dtype), targets[key]))
             for key, entry in batch.items()
+        )
+        values._metadata = {
+            name: {**own, "version": versions.get(plain_name(name), own.get("version"))}
+            for name, own in saving.metadata_in(whole).items()
         }
         model.load_state_dict(values, strict=False)
+
+    # A module that migrates from another version must see all its tensors, and only once.
+    entries = {key: contents.entries[owner] for key, owner in owners.items()}
+    old = {k: v for k, v in entries.items() if any(p[:-1] in migrating for p in prefixes(k))}
+    if migrating:
+        fill(old, migrating)
+    # Every other tensor is filled once, through the first of its keys.
+    first = {identity.get(key, key): key for key in (*reversed(entries), *old)}
+    rest = {k: v for k, v in entries.items() if k not in old and first[identity.get(k, k)] == k}
+    for batch in batches(rest, BATCH_SIZE // 4):
+        fill(batch, {})
+
+
+def _other_versions(contents: Contents, state: Any, modules: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved `_version` of each module whose own differs."""
+    own, saved = saving.versions_in(state), contents.versions
+    other = {n: saved.get(n, 1) for n in (*own, *saved) if saved.get(n, 1) != own.get(n, 1)}
+    for name in () if saved else other:
+        # The layers of torch.nn, such as BatchNorm, migrate only names, which are known to match.
+        migrate = getattr(modules.get(saving.weight_key(name)), "_load_from_state_dict", None)
+        if migrate is not None and not migrate.__module__.startswith("torch.nn."):
+            warnings.warn(
+                f"{contents.origin} records no module's _version, so {name or 'the model'!r} "
+                f"migrates its tensors from version 1 to {own[name]}",
+                stacklevel=4,
+            )
+            break
+    return other
 
 
 def _accelerate_hooks(model: nn.Module) -> Iterator[Any]:
@@ -92,7 +174,7 @@ def _accelerate_hooks(model: nn.Module) -> Iterator[Any]:
 
 def _like(value: Tensor, target: Any) -> Tensor:
     """Every rank has read the whole tensor, so each takes its own part without a collective."""
-    if not capture.is_dtensor(target):
+    if not is_dtensor(target):
         return value
     from torch.distributed.tensor import distribute_tensor
 
@@ -109,7 +191,7 @@ def _match(
     """The entry that fills each of the model's tensors, once all are known to fit."""
     keys = dict.fromkeys(contents.all_keys())
     for key in keys:
-        if key in modules and key not in layers and capture.stand_ins(key, modules[key]):
+        if key in modules and key not in layers and saving.stand_ins(key, modules[key]):
             kind = "frozen" if isinstance(modules[key], FrozenLinear) else "parametrized"
             raise ValueError(
                 f"{contents.origin}: tensor {key!r} cannot be written into a {kind} layer; "
@@ -126,13 +208,14 @@ def _match(
         owner = contents.owner(name)
         if (shape := contents.entries[owner].shape) != target.shape:
             raise _misfit(contents, name, shape, target.shape)
-        if capture.is_dtensor(target) and target.is_meta:
+        if (getattr(contents.entries[owner], "dtype", None) == F4) != (target.dtype == F4):
+            raise ValueError(f"{contents.origin}: tensor {name!r} cannot be cast to {target.dtype}")
+        if is_dtensor(target) and target.is_meta:
             raise ValueError(f"the model's sharded {key!r} is on meta; call to_empty() first")
-        if (first := filled.setdefault(identity.get(key, key), key)) == key:
-            owners[key] = owner
-        elif not _may_tie(contents, owners[first], owner):
+        owners[key] = filled.setdefault(identity.get(key, key), owner)
+        if not _may_tie(contents, owners[key], owner):
             raise ValueError(
-                f"{contents.origin}: tensors {owners[first]!r} and {name!r} differ, but the model "
+                f"{contents.origin}: tensors {owners[key]!r} and {name!r} differ, but the model "
                 "ties them; load into a model that keeps them apart"
             )
     for key in keys:
@@ -142,7 +225,7 @@ def _match(
 
 
 def _may_tie(contents: Contents, first: str, second: str) -> bool:
-    """Layers that share a weight but not a recipe have each rounded it their own way."""
+    """Whether two entries can fill one tensor. Different recipes round one weight differently."""
     one, other = contents.entries[first], contents.entries[second]
     if isinstance(one, Layer) and isinstance(other, Layer):
         return one.record.recipe != other.record.recipe or contents.agree(first, second)
@@ -167,19 +250,21 @@ def _layers_to_freeze(
         module, where = modules.get(key), f"{contents.origin}: tensor {key!r}"
         if module is None:
             raise ValueError(f"{where} has no place in the model")
-        plain = own_class(module) in (nn.Linear, Fp8Linear) or is_conv1d(own_class(module))
-        converted = isinstance(module, FrozenLinear) or hasattr(module, "_plain_class")
-        if not (plain or converted) or "forward" in module.__dict__:
+        cls, weights = own_class(module), weights_of(module)
+        converted = isinstance(module, FrozenLinear) or "_plain_class" in vars(module)
+        known = converted or cls is Fp8Linear or converter_for(cls) is not None
+        if not known or [w.parameter for w in weights] != ["weight"] or "forward" in vars(module):
             raise ValueError(
                 f"{where} belongs to a {type(module).__name__} with a forward of its own, which "
                 "cannot be frozen; load without frozen=True"
             )
-        if any(map(capture.is_dtensor, module.parameters())):
+        if any(map(is_dtensor, module.parameters())):
             raise ValueError(f"{where} belongs to a sharded layer; load without frozen=True")
-        shape = (module.nx, module.nf) if hasattr(module, "nf") else None
-        shape = shape or (module.out_features, module.in_features)
-        if shape != layer.shape or hasattr(module, "nf") != layer.record.transposed:
-            raise _misfit(contents, key, layer.shape, shape)
+        if (weights[0].stored_shape, weights[0].transposed) != (
+            layer.shape,
+            layer.record.transposed,
+        ):
+            raise _misfit(contents, key, layer.shape, weights[0].stored_shape)
         _recipe(layer.record, module, where)
     if static_inputs and all(layer.record.static_input is None for layer in layers.values()):
         raise ValueError(
@@ -191,7 +276,7 @@ def _layers_to_freeze(
 
 def _recipe(record: Record, module: nn.Module, where: str = "") -> Recipe:
     name, own = record.recipe.get("name"), getattr(module, "recipe", None)
-    if (recipe := capture.saved_recipe(record.recipe)) is not None:
+    if (recipe := saving.saved_recipe(record.recipe)) is not None:
         return recipe
     if isinstance(own, Recipe) and own.name == name:
         return own
@@ -215,12 +300,12 @@ def _freeze_layers(
                 if static_inputs and record.static_input is not None:
                     gain = native.scalar(record.static_input).to(device)
                     gain = gain if record.scheme.kind == "nvfp4" else gain.reciprocal()
-                if isinstance(module, Fp8Linear):
+                if isinstance(module, Fp8Module):
                     revert(module)
                 freeze(module, weight, record, recipe, backend, gain)
     for module in modules.values():
         # The saved model ran these in high precision.
-        if isinstance(module, Fp8Linear) and "forward" not in module.recipe.high_precision:
+        if isinstance(module, Fp8Module) and "forward" not in module.recipe.high_precision:
             revert(module)
 
 

@@ -3,12 +3,13 @@
 import re
 from typing import Any
 
-from fp8train.checkpoint import native, seal, training_state
-from fp8train.checkpoint.container import Shard, open_shards, parse_json
 from fp8train.checkpoint.contents import Contents
-from fp8train.checkpoint.files import INDEX, SUFFIX, Location, PathLike
-from fp8train.checkpoint.foreign import comfyui, compressed_tensors, deepseek, modelopt
-from fp8train.checkpoint.foreign.reader import Reader
+from fp8train.checkpoint.layouts import comfyui, compressed_tensors, deepseek, modelopt, native
+from fp8train.checkpoint.layouts.reader import Reader
+from fp8train.checkpoint.storage import checksums, paths
+from fp8train.checkpoint.storage.paths import INDEX, SUFFIX, Location, PathLike
+from fp8train.checkpoint.storage.safetensors_io import Shard, open_shards, parse_json
+from fp8train.checkpoint.training import training_state
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -18,17 +19,31 @@ _SHARD = re.compile(r"-\d{5}-of-(\d{5,})\.safetensors$")
 
 
 def open_source(path: PathLike) -> Contents:
-    """A native file, a Lightning checkpoint, or another library's file or folder."""
+    """A native file, a Lightning checkpoint, or another library's file or folder.
+
+    Its files are held open, so a later save to the same path does not change what it reads.
+    """
+    given, file = Location.of(path), weights_file(path)
+    return paths.between_saves(file, lambda: _open(given, file))
+
+
+def weights_file(path: PathLike) -> Location:
+    """`path`, or the weights in that folder."""
     given = Location.of(path)
-    file = _weights_in(given) if given.is_dir() else given
+    if not given.is_dir():
+        return given
+    return paths.between_saves(given / WEIGHTS, lambda: _weights_in(given))
+
+
+def _open(given: Location, file: Location) -> Contents:
     if file.is_file() and training_state.is_pickle(file):
         return training_state.pickled_model(file)
     shards = open_shards(file)
-    if any(seal.KEY in shard.metadata for shard in shards):
-        if len(shards) == 1 and seal.unseal(shards[0]).get("kind") == training_state.KIND:
+    if any(checksums.KEY in shard.metadata for shard in shards):
+        if len(shards) == 1 and checksums.unseal(shards[0]).get("kind") == training_state.KIND:
             return training_state.stored_model(shards[0])
         contents = native.read(file, shards)
-        if file is not given and (given / CONFIG).is_file():
+        if file != given and (given / CONFIG).is_file():
             contents.folder = given
         return contents
     if (shard := _SHARD.search(file.name)) and int(shard[1]) > 1:

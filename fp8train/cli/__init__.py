@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fp8train import __version__
+from fp8train.version import __version__
 
 _COMMANDS = {
     "train": "train a small language model in FP8",

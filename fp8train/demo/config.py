@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fp8train.config_files import check_keys, parse_value, read_config, to_yaml
+from fp8train.config_files import check_count, check_keys, parse_value, read_config, to_yaml
 from fp8train.kernels import backends
 from fp8train.recipes import resolve
 from fp8train.recipes.names import RECIPES
@@ -76,13 +76,21 @@ class Config:
         return to_yaml(values)
 
 
+_COUNTS = {
+    spec.name
+    for section in (Config, ModelConfig)
+    for spec in dataclasses.fields(section)
+    if spec.type is int
+}
+
+
 def load(path: str | None, overrides: Sequence[str] = ()) -> Config:
     """The defaults, then the file, then each `key=value`. The baseline's `recipe` is None.
 
     A run that is resumed with no file starts from its own saved one.
     """
     values: dict[str, Any] = {}
-    for key, value in ({} if path is None else read_config(path)).items():
+    for key, value in ({} if path is None else read_config(path, _COUNTS)).items():
         _set(values, str(key), value)
     pairs = [word.partition("=")[::2] for word in overrides]
     # `recipe=` replaces the file's recipe whole, so `recipe.margin=` must come after it.
@@ -101,7 +109,7 @@ def load(path: str | None, overrides: Sequence[str] = ()) -> Config:
 def _parse(key: str, text: str) -> Any:
     """Paths and single patterns are taken as typed, so that out=1e3 names the directory "1e3"."""
     pattern = key in ("include", "exclude") and not text.startswith(("[", "'", '"'))
-    return text if pattern or key in ("out", "data.path") else parse_value(key, text)
+    return text if pattern or key in ("out", "data.path") else parse_value(key, text, _COUNTS)
 
 
 def describe_defaults() -> str:
@@ -130,6 +138,8 @@ def _build(kind: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
 
 def _checked(spec: dataclasses.Field[Any], key: str, value: Any) -> Any:
     if spec.type in (int, float) and isinstance(value, str):  # as `${oc.env:NAME}` gives them
+        if spec.type is int:
+            check_count(key, value)
         with contextlib.suppress(ValueError):
             value = float(value)
     number = type(value) in (int, float) and abs(value) <= sys.float_info.max

@@ -18,16 +18,17 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 
 from fp8train import checkpoint
-from fp8train.callback import FP8Callback, fp8_files
+from fp8train.callback import FP8Callback
+from fp8train.callback.lightning import fp8_files
+from fp8train.conversion.convert import convert
 from fp8train.demo import directory
-from fp8train.demo.config import SAVED_CONFIG, Config
+from fp8train.demo.config import Config
 from fp8train.demo.data import load_text
 from fp8train.demo.model import ByteModel, continue_text, next_byte_loss
 from fp8train.demo.module import LanguageModel
 from fp8train.demo.optimizer import MAX_GRAD_NORM
 from fp8train.kernels import backends
-from fp8train.modules import convert
-from fp8train.modules.linear import fp8_layers
+from fp8train.modules.base import fp8_layers
 
 _PROMPT_BYTES = 24
 _ADVICE = (
@@ -52,7 +53,7 @@ def train(config: Config, force: bool = False) -> Result | None:
     torch.manual_seed(config.seed)
     module = LanguageModel(config, text, held_out)
     with _without_advice():
-        trainer = _trainer(config, out)
+        trainer = _trainer(config, out, force)
         if config.recipe is not None:
             # Fail here, before other ranks are started and the directory is made.
             convert(_skeleton(config), **_conversion(config))
@@ -86,7 +87,7 @@ def _skeleton(config: Config) -> nn.Module:
     return nn.ModuleDict({"model": model})
 
 
-def _trainer(config: Config, out: Path) -> pl.Trainer:
+def _trainer(config: Config, out: Path, force: bool) -> pl.Trainer:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     on_gpu = config.accelerator == "cuda" or (config.accelerator == "auto" and gpus > 0)
     if on_gpu and config.devices > gpus:
@@ -103,7 +104,7 @@ def _trainer(config: Config, out: Path) -> pl.Trainer:
     if precision == "auto":
         precision = "bf16-mixed" if on_gpu else "32-true"
     callbacks = [
-        _Start(config, out),
+        _Start(config, out, force),
         # A log file gets ten lines, where a terminal is redrawn at each step.
         _Progress(refresh_rate=1 if sys.stdout.isatty() else max(1, config.steps // 10)),
         ModelCheckpoint(out, Path(directory.CHECKPOINT).stem, enable_version_counter=False),
@@ -138,8 +139,8 @@ class _Progress(TQDMProgressBar):
 class _Start(pl.Callback):
     """Touches the run's directory only once the model is converted and restored."""
 
-    def __init__(self, config: Config, out: Path) -> None:
-        self._config, self._out = config, out
+    def __init__(self, config: Config, out: Path, force: bool) -> None:
+        self._config, self._out, self._force = config, out, force
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -151,12 +152,7 @@ class _Start(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.is_global_zero:
-            if not self._config.resume:
-                directory.clear(self._out)
-            elif self._config.recipe is None:  # no later save would replace it
-                fp8_files.remove(self._out / directory.CHECKPOINT)
-            settings = dataclasses.replace(self._config, out=None, resume=False)
-            (self._out / SAVED_CONFIG).write_text(settings.to_yaml(), encoding="utf-8")
+            directory.prepare(self._out, self._config, self._force, trainer.global_step)
         trainer.strategy.barrier()
 
 

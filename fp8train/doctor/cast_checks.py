@@ -14,7 +14,7 @@ from fp8train.kernels import backends, reference
 from fp8train.kernels.compare import Poisoned, same_bits, same_quantized, within
 from fp8train.kernels.interface import Delayed, Producer
 from fp8train.recipes import RecipeLike, resolve
-from fp8train.recipes.state import new_counter, new_slot
+from fp8train.scaling.slots import new_counter, new_slot
 
 _CPU = torch.device("cpu")
 

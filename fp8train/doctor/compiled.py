@@ -18,7 +18,7 @@ from fp8train.kernels.interface import Delayed, Epilogue, Producer, allocate
 from fp8train.kernels.targets import TARGETS
 from fp8train.kernels.triton import cast_block, cast_row, cast_tensor, nvfp4_tiles
 from fp8train.recipes import resolve
-from fp8train.recipes.state import new_counter, new_slot
+from fp8train.scaling.slots import new_counter, new_slot
 
 SIZE = 4096
 _CPU = torch.device("cpu")

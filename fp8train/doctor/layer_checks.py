@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from fp8train.kernels import trust
 from fp8train.kernels.compare import Mismatch, same_bits, within
-from fp8train.modules import Fp8Linear, fp8_state_dict
+from fp8train.modules.linear import Fp8Linear
+from fp8train.scaling.state_dict import fp8_state_dict
 
 
 def _step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, grad: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ import platform
 
 import torch
 
-import fp8train
 from fp8train.kernels import backends
+from fp8train.version import __version__
 
 
 def device() -> torch.device:
@@ -24,7 +24,7 @@ def version(package: str) -> str | None:
 
 
 def describe() -> dict[str, str]:
-    facts = {"fp8train": fp8train.__version__, "python": platform.python_version()}
+    facts = {"fp8train": __version__, "python": platform.python_version()}
     for package in ("torch", "triton", "torchao"):
         facts[package] = version(package) or "not installed"
     reason, major = backends.why_no_triton(torch.device("cpu")), 0

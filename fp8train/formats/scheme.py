@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fp8train.formats.elements import E4M3, LARGEST, STORAGE
+from fp8train.pickling import pickled_as
 
 # Columns under one scale; 0 stands for the whole row.
 _BLOCK_COLS = {"tensor": 0, "row": 0, "block": 128, "mxfp8": 32, "nvfp4": 16}
@@ -22,6 +23,7 @@ def round_up(value: int, multiple: int) -> int:
     return (value + multiple - 1) // multiple * multiple
 
 
+@pickled_as("Scheme")
 @dataclass(frozen=True)
 class Scheme:
     """How a `[rows, cols]` matrix is quantized. Blocks run along `cols`, the GEMM's reduction."""

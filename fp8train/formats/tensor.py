@@ -16,12 +16,26 @@ from fp8train.formats.swizzle import swizzled_size, unswizzle
 
 @dataclass(eq=False)
 class QuantizedTensor:
-    """A quantized matrix of logical `shape`, laid out as the GEMM reads it.
+    """A quantized matrix, laid out as a GEMM reads it. `fp8train.quantize` makes one.
 
-    `data` is row-major and may be padded. `scales` multiply to dequantize: flat swizzled tiles
-    for MXFP8 and NVFP4, fp32 in the compact shape otherwise. NVFP4 values are further divided by
-    `global_gain`. `columnwise`, when present, is the transposed matrix, quantized from the same
-    high-precision values.
+    Attributes:
+        data: The elements, row-major, with each row padded to a multiple of 16 bytes. FP4 is
+            packed two to a byte, the even element in the low nibble.
+        scales: The factors that dequantize `data`: flat swizzled tiles for MXFP8 and NVFP4, and
+            otherwise fp32 in the shape of `compact_scales()`.
+        scheme: The element type, and which elements share a scale.
+        shape: The logical `(rows, cols)`, without padding.
+        global_gain: For NVFP4, one fp32 `[1]` by which all values are further divided; else None.
+        columnwise: The transposed matrix, quantized from the same high-precision values, or None.
+
+    Example:
+        >>> import torch
+        >>> from fp8train import quantize
+        >>> q = quantize(torch.ones(4, 40), "mxfp8")
+        >>> q.shape, q.data.shape, q.compact_scales().shape
+        ((4, 40), torch.Size([4, 48]), torch.Size([4, 2]))
+        >>> torch.equal(q.dequantize(), torch.ones(4, 40))
+        True
     """
 
     data: Tensor
@@ -33,21 +47,34 @@ class QuantizedTensor:
 
     @property
     def global_scale(self) -> Tensor | None:
-        """NVFP4's per-tensor dequantizing factor."""
+        """The reciprocal of `global_gain`: NVFP4's fp32 `[1]` dequantizing factor, or None."""
         return None if self.global_gain is None else self.global_gain.reciprocal()
 
     def compact_scales(self) -> Tensor:
-        """The scales, row-major and unpadded."""
+        """The scales, row-major and unpadded.
+
+        Returns:
+            By scheme, with divisions rounded up: fp32 `[1]` per tensor, `[rows, 1]` per row, or
+            `[rows / block_rows, cols / 128]` per block; E8M0 as uint8 `[rows, cols / 32]` for
+            MXFP8; E4M3 `[rows, cols / 16]` for NVFP4.
+        """
         if self.scheme.swizzled:
             return unswizzle(self.scales, *self.scheme.scale_shape(*self.shape))
         return self.scales.contiguous()
 
     def dequantize(self) -> Tensor:
-        """The values in fp32."""
+        """The values as fp32 `[rows, cols]`. A Hadamard rotation is not undone."""
         return _dequantize(self, self.compact_scales())
 
     def check(self, name: str) -> None:
-        """Raise unless the fields agree with the scheme and the shape."""
+        """Check the dtypes, shapes and devices of the fields against `scheme` and `shape`.
+
+        Args:
+            name: What the error calls this tensor.
+
+        Raises:
+            ValueError: A field does not agree.
+        """
         scale_shape = self.scheme.scale_shape(*self.shape)
         if self.scheme.swizzled:
             scale_shape = (swizzled_size(*scale_shape),)

@@ -13,22 +13,34 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fp8train.conversion.convert import convert, revert
+from fp8train.conversion.options import Patterns, listed
+from fp8train.dtensors import is_dtensor
 from fp8train.health.diagnosis import describe
 from fp8train.health.replay import LayerErrors, Replay
-from fp8train.modules.conversion import convert, revert
-from fp8train.modules.linear import fp8_layers
-from fp8train.modules.selection import Patterns
+from fp8train.modules.base import fp8_layers
 from fp8train.recipes import Recipe, RecipeLike, resolve
 from fp8train.recipes.names import RECIPES
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """What `compare_recipes` found. It prints as a table.
+    """What `compare_recipes` found. It prints as a table of layers by recipes.
 
-    `errors[layer][recipe]` has the relative L2 errors `output`, `grad_input` and `grad_weight`,
-    each None if the batch did not need that product. A layer that the batch never reached is
-    missing.
+    Attributes:
+        errors: `errors[layer][recipe]` has the relative L2 errors `output`, `grad_input` and
+            `grad_weight`, each None if the batch did not need that product, and their `worst`. A
+            layer that the batch never reached is missing.
+
+    Example:
+        >>> import torch
+        >>> from fp8train import convert, health
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64))
+        >>> comparison = health.compare_recipes(model, torch.randn(64, 64), recipes=["rowwise"])
+        >>> options = comparison.propose(0.1)
+        >>> options
+        {'recipe': 'rowwise', 'overrides': {}, 'exclude': []}
+        >>> report = convert(model, **options)
     """
 
     errors: dict[str, dict[str, LayerErrors]]
@@ -38,10 +50,21 @@ class Comparison:
     _notes: list[str]
 
     def propose(self, budget: float, recipe: RecipeLike | None = None) -> dict[str, Any]:
-        """Options for `convert` or `FP8Callback` that keep every error within `budget`.
+        """Choose a recipe for each layer that keeps its errors within `budget`.
 
-        A layer keeps `recipe`, by default the first one compared, if that is good enough.
-        Otherwise it takes the first that is, and is excluded if none is.
+        A layer keeps `recipe` if that is good enough. Otherwise it takes the first compared recipe
+        that is, and is excluded if none is.
+
+        Args:
+            budget: The largest relative error, between 0 and 1, such as 0.05.
+            recipe: The preferred one of the compared recipes. By default, the first.
+
+        Returns:
+            Keyword arguments for `convert` or `FP8Callback`: `recipe`, `overrides` and `exclude`,
+            with `include` and `min_features` if `compare_recipes` was given them.
+
+        Raises:
+            ValueError: `budget` is out of range, no layer meets it, or `recipe` was not compared.
         """
         if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 < budget < 1:
             raise ValueError(
@@ -104,22 +127,45 @@ def compare_recipes(
 ) -> Comparison:
     """Run one batch in high precision, and repeat each layer's three products under each recipe.
 
-    `loss(model, batch)` gives the scalar to differentiate. Without it the model is called on the
-    batch (a tuple or list as positional arguments, a mapping as keywords) and its own loss is
-    used; if it returns none, its outputs get a Gaussian gradient. The layers are those that
-    `convert` would take with the last three options. The model, its gradients and torch's random
-    streams are left as they were.
+    The model, its gradients and torch's random streams are left as they were.
+
+    Args:
+        model: A model with whole, loaded weights: not sharded, on the meta device or within DDP.
+        batch: The model's input. A tuple or list is passed as positional arguments, and a mapping
+            as keywords.
+        loss: `loss(model, batch)` runs the model and gives the scalar to differentiate. By default
+            the model's own loss is used; if it returns none, its outputs get a Gaussian gradient.
+        recipes: The recipes to compare, in order of preference.
+        include: As for `convert`: the layers compared are those that it would take.
+        exclude: As for `convert`.
+        min_features: As for `convert`.
+
+    Returns:
+        A `Comparison`, which holds the errors and can propose options for `convert`.
+
+    Raises:
+        TypeError: `model` is not a module, or `loss` is not a function that returns one element.
+        ValueError: The weights are not whole, a recipe or a pattern is invalid, or the batch
+            reaches no layer.
+
+    Example:
+        >>> import torch
+        >>> from fp8train import health
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64))
+        >>> errors = health.compare_recipes(model, torch.randn(64, 64)).errors["0"]
+        >>> errors["mxfp8"].output < errors["nvfp4"].output
+        True
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of (model, batch), got {type(loss).__name__}")
-    listed = [recipes] if isinstance(recipes, str | Recipe | Mapping) else list(recipes)
-    given = {_label(resolve(recipe)): recipe for recipe in listed}
+    chosen = [recipes] if isinstance(recipes, str | Recipe | Mapping) else list(recipes)
+    given = {_label(resolve(recipe)): recipe for recipe in chosen}
     if not given:
         raise ValueError(f"recipes is empty; choose from {', '.join(RECIPES)}")
-    selection: dict[str, Any] = {"exclude": _listed(exclude)}
-    selection |= {"include": _listed(include)} if include is not None else {}
+    selection: dict[str, Any] = {"exclude": listed("exclude", exclude)}
+    selection |= {"include": listed("include", include)} if include is not None else {}
     selection |= {"min_features": min_features} if min_features != 0 else {}
 
     resolved = {label: resolve(recipe) for label, recipe in given.items()}
@@ -148,17 +194,13 @@ def _label(recipe: Recipe) -> str:
     return f"{name}({', '.join(f'{k}={v}' for k, v in fields.items())})" if fields else name
 
 
-def _listed(patterns: Patterns) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns or ())
-
-
 def _twin(model: nn.Module) -> nn.Module:
     """A copy with buffers and gradients of its own, whose parameters share the model's memory."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise ValueError("compare recipes on the model itself, before wrapping it in DDP")
     memo = {}
     for name, parameter in model.named_parameters():
-        if parameter.is_meta or hasattr(parameter, "to_local"):
+        if parameter.is_meta or is_dtensor(parameter):
             state = "on the meta device" if parameter.is_meta else "sharded"
             raise ValueError(f"{name} is {state}; compare recipes on whole, loaded weights")
         memo[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
@@ -167,7 +209,7 @@ def _twin(model: nn.Module) -> nn.Module:
 
 @contextlib.contextmanager
 def _eagerly() -> Iterator[None]:
-    """Nothing is compiled unless the compiler has been imported, which takes seconds."""
+    """Turn `torch.compile` off, unless it was never imported: importing it takes seconds."""
     with contextlib.ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -177,7 +219,7 @@ def _eagerly() -> Iterator[None]:
 def _differentiate(
     model: nn.Module, batch: Any, loss: Callable[[Any, Any], Tensor] | None
 ) -> list[str]:
-    """Forward and backward. Returns what the user should know of how that was done."""
+    """Run forward and backward. Returns notes for the user on how the gradient was made."""
     # Detached, so that no gradient reaches the caller's tensors.
     batch = _detached(batch)
     notes = []

@@ -13,53 +13,105 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fp8train.conversion.options import check_count
+from fp8train.dtensors import is_dtensor
 from fp8train.health import diagnosis, records
 from fp8train.health.journal import Journal, Track, to_host
 from fp8train.health.measure import statistics
 from fp8train.health.probe import Probe, new_token
-from fp8train.modules.caster import Caster
-from fp8train.modules.linear import fp8_layers
+from fp8train.modules.base import fp8_weights
 from fp8train.recipes.base import ROLES
+from fp8train.scaling.caster import Caster
 
 _LAYERS_PER_WARNING = 5
 
 
 class HealthWarning(UserWarning):
-    """A layer has degraded, or a non-finite value has appeared."""
+    """A `Monitor` found a degraded layer or a non-finite value, or could not record a sample.
+
+    Example:
+        To stop a run at the first such finding:
+
+        >>> import warnings
+        >>> from fp8train.health import HealthWarning
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", HealthWarning)  # then train within this block
+    """
 
 
 def monitor(
     model: nn.Module, *, every: int = 50, out: str | os.PathLike[str] | None = None
 ) -> "Monitor":
-    """Watch a converted model. Call the result's `step()` after each optimizer step.
+    """Watch what each cast of a converted model loses.
 
-    Each `every`-th step is measured in full. With `out`, a run directory, the samples are appended
-    to its `fp8_health.jsonl`, which `fp8train report` reads. No collective is ever called: each
-    rank watches its own tensors, and writes a file of its own.
+    No collective is ever called: each rank watches its own tensors, and writes a file of its own.
+
+    Args:
+        model: A model with FP8 layers. Layers in eval mode are not watched.
+        every: One step in this many is measured in full, which syncs with the host. The other
+            steps only count recasts and non-finite values.
+        out: A local run directory. Samples are appended to its `fp8_health.jsonl`, which
+            `fp8train report` reads.
+
+    Returns:
+        A `Monitor`. Call its `step()` after each optimizer step.
+
+    Raises:
+        TypeError: `model` is not a module, or `out` is not a path.
+        ValueError: The model has no FP8 layer or is already monitored, `every` is not a positive
+            integer, or `out` is a URL.
+
+    Example:
+        >>> import torch
+        >>> from fp8train import Fp8Linear, health
+        >>> layer = Fp8Linear(64, 64)
+        >>> optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        >>> with health.monitor(layer, every=1) as monitor:
+        ...     loss = layer(torch.randn(32, 64)).square().mean()
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     summary = monitor.step(loss=loss)
+        >>> summary["fp8/input/snr_db"] > 21
+        True
     """
     return Monitor(model, every=every, out=out)
 
 
 class Monitor:
-    """What `monitor` returns. As a context manager, it closes on exit.
+    """Watches a model's casts. `monitor` makes one, and describes the arguments and errors.
 
-    `operands` holds the last sample, one dict per layer, operand and copy. `first_nonfinite` is
-    None, or the `step`, `layers` and `operand` of the first inf or NaN that a cast met.
+    As a context manager, it closes on exit.
+
+    Attributes:
+        operands: The last sample: one dict per `layer`, `operand` and `copy`, with the keys
+            `element`, `amax`, `scale`, `smallest`, `largest`, `clipped`, `flushed`, `snr_db`,
+            `casts`, `recasts` and `nonfinite`.
+        first_nonfinite: None, or a dict with the `step`, `layers` and `operand` of the first inf
+            or NaN that a cast met. It is set at the next sample, or on closing.
+
+    Example:
+        >>> import torch
+        >>> from fp8train import Fp8Linear, health
+        >>> layer = Fp8Linear(64, 64)
+        >>> with health.monitor(layer, every=1) as monitor:
+        ...     layer(torch.randn(32, 64)).square().mean().backward()
+        ...     summary = monitor.step()
+        >>> sorted({row["operand"] for row in monitor.operands}), monitor.first_nonfinite
+        (['grad', 'input', 'weight'], None)
     """
 
     def __init__(
         self, model: nn.Module, *, every: int = 50, out: str | os.PathLike[str] | None = None
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-        if type(every) is not int or every < 1:
-            raise ValueError(f"every must be an integer of 1 or more, got {every!r}")
-        layers = fp8_layers(model)
+        check_count("every", every, least=1)
+        weights = fp8_weights(model)
+        layers = {name: weight.module for name, weight in weights.items()}
         if not layers:
             raise ValueError("the model has no Fp8Linear; call convert(model) first")
         users: dict[Caster, tuple[str, list[str]]] = {}
-        for name, layer in layers.items():
-            for role, caster in layer._casters.items():
+        for name, weight in weights.items():
+            for role in ROLES:
+                caster = weight.caster(role)
                 if caster.observer is not None:
                     raise ValueError(
                         f"layer {name!r} is already monitored; close that monitor first"
@@ -79,7 +131,8 @@ class Monitor:
         self._journal = Journal()
         self._journal.sampling = every == 1
 
-        # Forward and backward must not write one tensor, and a weight may be cast in either.
+        # Probes that share a token stay in order under a compiler. Forward and backward must not
+        # share one, so each weight, which may be cast in either pass, has a token of its own.
         chains = {"input": new_token(), "grad": new_token()}
         tracks: list[Track] = []
         for caster, (role, names) in users.items():
@@ -106,9 +159,20 @@ class Monitor:
     def step(
         self, step: int | None = None, loss: Tensor | float | None = None
     ) -> dict[str, float] | None:
-        """End a step. Returns the summary if it was sampled; otherwise None, without a sync.
+        """End a step, and issue a `HealthWarning` for whatever a sample shows to be newly wrong.
 
-        `step` labels it in the file, and by default counts on from 1. `loss` is for the report.
+        Args:
+            step: The number to record the step under. By default, one more than the last, from 1.
+            loss: The step's loss, for the report: a number, or a tensor with one element.
+
+        Returns:
+            None, without a host sync, unless the step was sampled. Then a summary: the worst
+            `fp8/<operand>/amax`, `clipped`, `flushed` and `snr_db` over all layers, with
+            `fp8/recast_rate`, `fp8/nonfinite_casts` and `fp8/degraded_layers`.
+
+        Raises:
+            TypeError: `step` is not an integer, or `loss` is not one number.
+            RuntimeError: The monitor is closed.
         """
         if not self._detach.alive:
             raise RuntimeError("this monitor is closed; make a new one with monitor(model)")
@@ -130,7 +194,7 @@ class Monitor:
         return self._sample() if sampled else None
 
     def close(self) -> None:
-        """Stop watching, and report what has happened since the last sample."""
+        """Stop watching, and report what has happened since the last sample. Safe to repeat."""
         if self._detach.alive:
             self._detach()
             self._journal.end_step(self._step + 1)  # the casts of a step that was cut short
@@ -181,7 +245,7 @@ class Monitor:
         return summary
 
     def _write(self, record: dict[str, Any]) -> list[str]:
-        """A full disk must not end a training run."""
+        """Append the record. A failure becomes a message, so that a full disk ends no run."""
         if self._path is not None:
             try:
                 records.append(self._path, record)
@@ -202,7 +266,7 @@ class Monitor:
         return ["\n".join(lines)] if lines else []
 
     def _news_of_conversion(self) -> list[str]:
-        """Converting again gives a layer new casters, which nobody watches."""
+        """A message for layers that were converted again: their new casters are not watched."""
         lost = [
             name
             for name, layer in self._layers.items()
@@ -228,7 +292,7 @@ def _as_vector(loss: Tensor | float) -> Tensor:
         got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise TypeError(f"loss must be a number or a tensor with one element, got {got}")
     local: Any = loss.detach()
-    local = local.to_local() if hasattr(local, "to_local") else local
+    local = local.to_local() if is_dtensor(local) else local
     return local.to(torch.float32, copy=True).view(1)
 
 

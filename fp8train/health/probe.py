@@ -13,7 +13,7 @@ from fp8train.health.measure import measure
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Cast, Delayed, Producer
 from fp8train.kernels.reference.producers import produce
-from fp8train.modules.caster import Caster
+from fp8train.scaling.caster import Caster
 
 _probes: "weakref.WeakValueDictionary[int, Probe]" = weakref.WeakValueDictionary()
 _keys = itertools.count()

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fp8train.modules import stepping
+from fp8train.conversion.converters import weights_of
 from fp8train.modules.linear import Fp8Linear
 from fp8train.recipes import Recipe
 from fp8train.recipes.base import GEMMS
+from fp8train.scaling import registry, stepping
 
 
 class LayerErrors(NamedTuple):
@@ -56,9 +57,8 @@ class Replay:
         if input.numel() == 0:
             return None
         x = input.detach().reshape(-1, input.shape[-1])
-        weight = (
-            layer.weight.detach() if isinstance(layer, nn.Linear) else layer.weight.detach().t()
-        )
+        weight = layer.weight.detach()
+        weight = weight.t() if weights_of(layer)[0].transposed else weight
         self._compare(x, weight, None, ["forward"])
         needs = {"grad_input": input.requires_grad, "grad_weight": layer.weight.requires_grad}
         gemms = [gemm for gemm, needed in needs.items() if needed]
@@ -105,12 +105,12 @@ def _quantized_products(
     recipe: Recipe, x: Tensor, weight: Tensor, grad: Tensor | None
 ) -> dict[str, Tensor]:
     layer = Fp8Linear(weight.shape[1], weight.shape[0], False, "meta", recipe=recipe)
-    stepping.untrack(layer)
+    registry.untrack(layer)
 
     def linear(x: Tensor, weight: Tensor) -> Tensor:
         return torch.func.functional_call(layer, {"weight": weight}, (x,))
 
     if recipe.delay is not None:  # measure with a history, as all steps but the first have
         _products(linear, x, weight, grad)
-        stepping.advance(stepping.casters_of([layer]))
+        stepping.advance(layer._casters.values())
     return _products(linear, x, weight, grad)

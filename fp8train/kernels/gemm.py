@@ -24,9 +24,30 @@ def matmul(
     out_dtype: torch.dtype = torch.bfloat16,
     backend: str = "auto",
 ) -> Tensor:
-    """`qa @ qb.T + bias`, with partial sums promoted to fp32. Not differentiable.
+    """Compute `qa @ qb.T + bias`, with partial sums promoted to fp32. Not differentiable.
 
-    The operands come from `quantize` under one recipe; tensor and row scales also mix.
+    Args:
+        qa: `[M, K]`, from `fp8train.quantize`.
+        qb: `[N, K]`, quantized under the same recipe. Tensor and row scales also mix.
+        bias: `[N]`, in fp32, bf16 or fp16.
+        out_dtype: fp32, bf16 or fp16.
+        backend: "auto", "triton", "cublas" or "reference".
+
+    Returns:
+        `[M, N]` in `out_dtype`.
+
+    Raises:
+        TypeError: An operand is not a `QuantizedTensor`, or a dtype is not supported.
+        ValueError: The shapes, devices or blocks along K disagree, or the backend is unknown.
+        RuntimeError: The named backend cannot run on the operands' device.
+
+    Example:
+        >>> import torch
+        >>> from fp8train import kernels, quantize
+        >>> qx = quantize(torch.randn(8, 64), "mxfp8", role="input")
+        >>> qw = quantize(torch.randn(32, 64), "mxfp8")
+        >>> kernels.matmul(qx, qw).shape
+        torch.Size([8, 32])
     """
     for name, q in (("qa", qa), ("qb", qb)):
         if not isinstance(q, QuantizedTensor):
@@ -54,12 +75,38 @@ def scaled_mm(
     fast_accum: bool = False,
     backend: str = "auto",
 ) -> Tensor:
-    """`(a * scale_a) @ (b * scale_b) + bias` for FP8 `a [M, K]` and `b [K, N]`.
+    """Compute `(a * scale_a) @ (b * scale_b) + bias` for FP8 matrices. Not differentiable.
 
-    Scales are fp32: one element, or `[M, 1]` and `[1, N]`. `amax_out` max-accumulates the largest
-    finite magnitude of that value; `scale_result` then multiplies it before an FP8 output is cast.
     Any size, layout and alignment works. A row-major `a` and a column-major `b` are not copied.
-    Not differentiable.
+
+    Args:
+        a: `[M, K]`, in E4M3 or E5M2.
+        b: `[K, N]`, in E4M3 or E5M2.
+        scale_a: fp32: one element, which may be on the CPU, or `[M, 1]`.
+        scale_b: fp32: one element, which may be on the CPU, or `[1, N]`.
+        bias: `[N]`, in fp32, bf16 or fp16.
+        out_dtype: fp32, bf16, fp16, E4M3 or E5M2.
+        scale_result: One fp32 that multiplies the result before it is cast to an FP8 `out_dtype`.
+        amax_out: One fp32 of 0 or more. It is raised in place to the result's largest finite
+            magnitude, taken before `scale_result`.
+        fast_accum: Never promote partial sums to fp32: faster and less exact on Ada and Hopper.
+        backend: "auto", "triton", "cublas" or "reference".
+
+    Returns:
+        `[M, N]` in `out_dtype`.
+
+    Raises:
+        TypeError: An argument is not a tensor of a supported dtype.
+        ValueError: The shapes or devices disagree, `scale_result` comes without an FP8
+            `out_dtype`, or the backend is unknown.
+        RuntimeError: The named backend cannot run on the operands' device.
+
+    Example:
+        >>> import torch
+        >>> from fp8train.kernels import scaled_mm
+        >>> a = torch.ones(1, 16).to(torch.float8_e4m3fn)
+        >>> scaled_mm(a, a.t(), torch.tensor(0.5), torch.tensor(3.0), out_dtype=torch.float32)
+        tensor([[24.]])
     """
     for name, operand in (("a", a), ("b", b)):
         _check_tensor(name, operand, FP8_DTYPES)
@@ -124,7 +171,7 @@ def _epilogue(
     out_dtype: torch.dtype,
     out_dtypes: tuple[torch.dtype, ...],
 ) -> Epilogue:
-    """Check what both products share."""
+    """Check the arguments that `matmul` and `scaled_mm` share, and bundle them for the GEMM."""
     if a.shape[1] != b.shape[1]:
         raise ValueError(
             f"the operands must agree in K: the first has {a.shape[1]}, the second {b.shape[1]}"

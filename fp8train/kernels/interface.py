@@ -11,6 +11,7 @@ from torch import Tensor
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.scheme import round_up
 from fp8train.formats.swizzle import swizzled_size
+from fp8train.pickling import pickled_as
 
 
 class Delayed(NamedTuple):
@@ -53,6 +54,7 @@ class Epilogue(NamedTuple):
     leading: Sequence[int] | None = None  # the sizes that the output has in place of its rows
 
 
+@pickled_as("Slot")
 @dataclass(eq=False)
 class Slot:
     """The delayed-scaling state of one operand. Every tensor is fp32, with one row per lane."""

@@ -20,7 +20,25 @@ def swizzle_scales(scales: Tensor, *, backend: str = "auto") -> Tensor: ...
 @overload
 def swizzle_scales(scales: Sequence[Tensor], *, backend: str = "auto") -> list[Tensor]: ...
 def swizzle_scales(scales: Any, *, backend: str = "auto") -> Any:
-    """One-byte scales `[R, C]` to flat, zero-padded 128×4 tiles. A list takes one launch."""
+    """Lay block scales out in the flat, zero-padded 128×4 tiles that tensor cores read.
+
+    Args:
+        scales: `[R, C]` in uint8, E8M0 or E4M3; or a list of such, which takes one launch.
+        backend: "auto", "triton", "cublas" or "reference".
+
+    Returns:
+        `[ceil(R / 128) * ceil(C / 4) * 512]` in the same dtype; a list for a list.
+
+    Raises:
+        TypeError: An item is not a tensor of those dtypes.
+        ValueError: A tensor is not 2-D, the devices differ, or the backend is unknown.
+
+    Example:
+        >>> import torch
+        >>> from fp8train.kernels import swizzle_scales
+        >>> swizzle_scales(torch.ones(130, 3, dtype=torch.uint8)).shape
+        torch.Size([1024])
+    """
     tensors, names = _tensors("scales", scales, dims=2)
     backend = backends.check_name(backend)
     out = backends.resolve(backend, tensors[0].device).swizzle(tensors) if names else []
@@ -34,7 +52,29 @@ def unswizzle_scales(
     flat: Sequence[Tensor], rows: Sequence[int], cols: Sequence[int], *, backend: str = "auto"
 ) -> list[Tensor]: ...
 def unswizzle_scales(flat: Any, rows: Any, cols: Any, *, backend: str = "auto") -> Any:
-    """Flat tiles to contiguous `[rows, cols]` scales, unpadded. Lists take one launch."""
+    """Undo `swizzle_scales`, and drop the padding.
+
+    Args:
+        flat: 1-D tiles in uint8, E8M0 or E4M3; or a list of such, which takes one launch.
+        rows: The rows of the scale matrix, not of the matrix that it scales; a list for a list.
+        cols: Its columns, likewise.
+        backend: "auto", "triton", "cublas" or "reference".
+
+    Returns:
+        Contiguous `[rows, cols]` in the same dtype; a list for a list.
+
+    Raises:
+        TypeError: An item is not a tensor of those dtypes.
+        ValueError: A tensor's size does not fit its `rows` and `cols`, the lists differ in length,
+            the devices differ, or the backend is unknown.
+
+    Example:
+        >>> import torch
+        >>> from fp8train.kernels import swizzle_scales, unswizzle_scales
+        >>> scales = torch.tensor([[1, 2, 3], [4, 5, 6]], dtype=torch.uint8)
+        >>> unswizzle_scales(swizzle_scales(scales), 2, 3).tolist()
+        [[1, 2, 3], [4, 5, 6]]
+    """
     tensors, names = _tensors("flat", flat, dims=1)
     if isinstance(flat, Tensor):
         rows, cols = [rows], [cols]
@@ -114,7 +154,7 @@ def transpose(q: QuantizedTensor, backend: str = "auto") -> QuantizedTensor:
     if not scheme.transposable:
         raise ValueError(f"{scheme} has blocks along rows only, so it cannot be transposed")
     if scheme.element != "e2m1":
-        # Plain torch is what a tracer can follow.
+        # A tracer cannot follow a Triton launch, so use the reference backend under one.
         name = "reference" if dispatch.is_traced(q.data) else backend
         out = allocate(scheme, cols, rows, q.data)
         out.data = ops.backend_for(name, q.data).transpose(q.data, cols)
@@ -129,6 +169,7 @@ def transpose(q: QuantizedTensor, backend: str = "auto") -> QuantizedTensor:
 
 
 def _directions(tensors: Sequence[Any], kind: type) -> list[Any]:
+    """Check the tensors, and list each one followed by its `columnwise` copy, if it has one."""
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, kind):
             raise TypeError(

@@ -1,8 +1,12 @@
 """The FP8 form of GPT-2's `Conv1D`."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
+from fp8train.modules.base import Weight
 from fp8train.modules.linear import Fp8Linear
+from fp8train.pickling import pickled_as
 
 
 class _NotLinear(type):
@@ -16,6 +20,7 @@ class _NotLinear(type):
         return [ancestor for ancestor in super().mro() if ancestor is not nn.Linear]
 
 
+@pickled_as("TransposedFp8Linear")
 class TransposedFp8Linear(Fp8Linear, metaclass=_NotLinear):
     """An `Fp8Linear` whose weight is stored as `[in_features, out_features]`."""
 
@@ -29,6 +34,10 @@ class TransposedFp8Linear(Fp8Linear, metaclass=_NotLinear):
     @property
     def out_features(self) -> int:  # type: ignore[override]
         return self.nf
+
+    @staticmethod
+    def _weights_of(module: Any) -> list[Weight]:
+        return [Weight(module, "weight", (module.nf, module.nx), transposed=True)]
 
     def _weight_matrix(self) -> Tensor:
         return self.weight.t()

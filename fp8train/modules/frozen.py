@@ -1,25 +1,25 @@
 """A linear layer that keeps only its quantized weight, as `checkpoint.load` builds it."""
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.elements import FLOAT_DTYPES
+from fp8train.formats.record import Record
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Delayed
-from fp8train.modules.classes import derive, own_class, set_own_class
-from fp8train.modules.function import Gemm, refuse_double_backward
-from fp8train.modules.gathered import transpose
+from fp8train.modules.function import Gemm, check_gradient
+from fp8train.modules.inputs import map_nested, refuse_transforms
+from fp8train.modules.operands import transpose
+from fp8train.pickling import pickled_as
 from fp8train.recipes import Recipe
+from fp8train.recipes.names import portable, resolve
 
 # All hold integers, so that `.to(dtype)` cannot round them.
 BUFFERS = ("weight_codes", "weight_scale_bits", "weight_gain_bits")
 
-_BITS = {1: torch.uint8, 4: torch.int32}
 _DESCRIPTIONS = {"dtype", "device", "shape", "ndim", "layout"}
 _DESCRIPTIONS |= {"requires_grad", "is_meta", "is_cuda"}
 _DESCRIPTIONS |= {"size", "dim", "numel", "is_floating_point", "is_complex", "element_size"}
@@ -42,6 +42,7 @@ class _AbsentWeight(Tensor):
             return func(*args, **(kwargs or {}))
 
 
+@pickled_as("FrozenLinear")
 class FrozenLinear(nn.Module):
     """Computes what an `Fp8Linear` does in eval mode. Inputs and the bias get gradients."""
 
@@ -51,7 +52,7 @@ class FrozenLinear(nn.Module):
     weight_gain_bits: Tensor | None
     _input_gain_bits: Tensor | None
     _like: Tensor  # empty; follows the model's dtype
-    _record: Any  # what the file said of the layer: its `scheme`, `shape` and `transposed`
+    _record: Record
     _scheme: Scheme
     _shape: tuple[int, int]
     _input_scheme: Scheme
@@ -75,6 +76,9 @@ class FrozenLinear(nn.Module):
         return self._like.new_empty(()).expand(shape).as_subclass(_AbsentWeight)
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return map_nested(input, self.forward)
+        refuse_transforms(input, self.bias)
         rows, cols = self._shape
         if input.dim() == 0 or input.shape[-1] != cols:
             raise ValueError(
@@ -108,6 +112,12 @@ class FrozenLinear(nn.Module):
     def _gemm(self, name: str) -> Gemm:
         return Gemm(True, self.recipe.promotion_interval(name), self.backend)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"recipe": portable(self.recipe)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"recipe": resolve(state["recipe"])})
+
     def reset_parameters(self) -> None:
         raise RuntimeError("a frozen FP8 layer cannot be initialised again")
 
@@ -130,7 +140,7 @@ class _FrozenFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        check_gradient(grad)
         layer, (dtype, x_dtype, b_dtype) = ctx.layer, ctx.dtypes
         weight, grad_x, grad_b = layer.quantized_weight(), None, None
         if ctx.needs_input_grad[0] and layer._grad_scheme is None:
@@ -141,36 +151,3 @@ class _FrozenFunction(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             grad_b = grad.sum(0, dtype=torch.float32).to(b_dtype)
         return grad_x, grad_b, None, None
-
-
-def freeze(
-    layer: Any,
-    weight: QuantizedTensor,
-    record: Any,
-    recipe: Recipe,
-    backend: str,
-    input_gain: Tensor | None,
-) -> None:
-    """Give a plain or frozen linear layer this weight, in place. `input_gain` fixes its inputs'."""
-    dtype = layer.weight.dtype
-    if parametrize.is_parametrized(layer, "weight"):
-        parametrize.remove_parametrizations(layer, "weight")
-    if not isinstance(layer, FrozenLinear):
-        del layer.weight
-        set_own_class(layer, derive(FrozenLinear, own_class(layer)))
-    for name, tensor in zip(BUFFERS, (weight.data, weight.scales, weight.global_gain), strict=True):
-        layer.register_buffer(name, _bits(tensor))
-    layer.register_buffer("_input_gain_bits", _bits(input_gain), persistent=False)
-    layer.register_buffer("_like", weight.data.new_empty(0, dtype=dtype), persistent=False)
-    layer._record, layer.recipe, layer.backend = record, recipe, backend
-    layer._scheme, layer._shape = weight.scheme, weight.shape
-    layer._input_scheme, grad = recipe.scheme("input"), recipe.scheme("grad")
-    if input_gain is not None and layer._input_scheme.kind == "row":
-        layer._input_scheme = Scheme("tensor")  # a static scale is one for all tokens
-    quantized = weight.scheme.transposable and "grad_input" not in recipe.high_precision
-    # Rounding to nearest needs no state, which a frozen layer has none of.
-    layer._grad_scheme = dataclasses.replace(grad, stochastic=False) if quantized else None
-
-
-def _bits(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.view(_BITS[tensor.element_size()])

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from fp8train.formats import QuantizedTensor
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Cast, Epilogue, as_matrix, with_leading
-from fp8train.modules.caster import Caster
 from fp8train.modules.operands import Matrix, Operand
 from fp8train.recipes.base import GEMMS, Recipe
+from fp8train.scaling.caster import Caster
 
 
 class Gemm(NamedTuple):
@@ -85,7 +86,7 @@ class LinearFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        check_gradient(grad)
         call, saved, (x_dtype, w_dtype, b_dtype) = ctx.call, ctx.saved_tensors, ctx.dtypes
         (x_restorer, w_restorer), gemms = ctx.restorers, call.gemms
         need_x, need_w = w_restorer is not None, x_restorer is not None
@@ -113,8 +114,11 @@ def _cast_gradient(
     grad: Tensor, call: Call, need_x: bool, need_w: bool, bias: torch.dtype | None
 ) -> Cast:
     """The copies that the GEMMs need and, given its dtype, the bias gradient."""
-    if need_w and not call.training and call.grad_caster.slot is not None:
-        _warn_of_eval_mode()
+    if not call.training:
+        if need_w and call.grad_caster.slot is not None:
+            _warn_of_eval_mode()
+    elif not torch.compiler.is_compiling():
+        call.grad_caster.note_backward()
     rowwise = need_x and call.gemms.grad_input.quantized
     columnwise = need_w and call.gemms.grad_weight.quantized
     if rowwise or columnwise:
@@ -145,9 +149,17 @@ def _warn_once() -> None:
     )
 
 
-def refuse_double_backward() -> None:
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+def check_gradient(grad: Tensor) -> None:
+    """Refuse the kinds of backward pass that FP8 modules do not have."""
+    if torch.compiler.is_compiling():
+        return
+    if torch.is_grad_enabled():
         raise RuntimeError(
             "FP8 layers have no second derivative, so create_graph=True cannot pass through "
             "them; exclude these layers from conversion"
+        )
+    if _functorch.is_legacy_batchedtensor(grad) or _functorch.is_batchedtensor(grad):
+        raise RuntimeError(
+            "FP8 layers take no batched gradients, as vmap, is_grads_batched=True and "
+            "vectorize=True make them; pass one gradient at a time"
         )

@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
 
-from fp8train.modules.groups import share_input
+from fp8train.dtensors import is_dtensor
 from fp8train.modules.linear import Fp8Linear
-from fp8train.modules.parallel import is_dtensor
 from fp8train.modules.producers import norm_into, swiglu_into
+from fp8train.pickling import pickled_as
 from fp8train.recipes import RecipeLike
+from fp8train.scaling import shared_casts
+from fp8train.scaling.scaled_module import share_input
 
 _NORMS = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}
 
@@ -41,21 +44,37 @@ def why_unfused(consumer: nn.Module) -> str | None:
     return None
 
 
-def _fuses_now(consumer: nn.Module) -> bool:
-    """Eval mode composes the parts, and so gives the bits that a saved file will."""
-    return consumer.training and why_unfused(consumer) is None
+def fuses_now(consumer: nn.Module) -> bool:
+    """Eval mode runs the parts one by one, and so gives the bits that a saved file will."""
+    watched = (
+        all_modules._global_forward_pre_hooks
+        or all_modules._global_forward_hooks
+        or all_modules._global_backward_pre_hooks
+        or all_modules._global_backward_hooks
+    )
+    return consumer.training and not watched and why_unfused(consumer) is None
 
 
+def gated(down_proj: Any, gate: Tensor, up: Tensor) -> Tensor:
+    """`down_proj(silu(gate) * up)`, fused if the layer and the tensors allow it."""
+    plain = type(gate) is Tensor and type(up) is Tensor and not (gate.is_nested or up.is_nested)
+    if plain and (gate.shape, gate.dtype) == (up.shape, up.dtype) and fuses_now(down_proj):
+        return swiglu_into(down_proj, gate, up)
+    return down_proj(nn.functional.silu(gate) * up)
+
+
+@pickled_as("NormLinearForward")
 class NormLinearForward(nn.Module):
     """The forward of a module whose two children are a norm and a linear layer."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """The linear layer's output on the normalized input."""
         children: list[Any] = list(self._modules.values())
-        if len(children) == 2 and is_norm(children[0]):
+        if len(children) == 2 and is_norm(children[0]) and not input.is_nested:
             norm, linear = children
             # The norm itself reports an input that does not fit it.
             fits = input.shape[-1:] == norm.normalized_shape and not is_dtensor(input)
-            if fits and _fuses_now(linear) and not is_hooked(norm):
+            if fits and fuses_now(linear) and not is_hooked(norm):
                 return norm_into(linear, norm, input)
         for child in children:
             input = child(input)
@@ -66,24 +85,20 @@ def is_norm(module: Any) -> bool:
     return type(module) in (nn.RMSNorm, nn.LayerNorm) and len(module.normalized_shape) == 1
 
 
-class SwiGLUForward(nn.Module):
-    """The forward of a gated MLP, whose gate, up and down layers `_swiglu_names` names."""
-
-    _swiglu_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate_proj, up_proj, down_proj = (getattr(self, name) for name in self._swiglu_names)
-        gate, up = gate_proj(x), up_proj(x)
-        plain = type(gate) is Tensor and type(up) is Tensor and gate.shape == up.shape
-        if plain and _fuses_now(down_proj):
-            return swiglu_into(down_proj, gate, up)
-        return down_proj(nn.functional.silu(gate) * up)
-
-
+@pickled_as("Fp8NormLinear")
 class Fp8NormLinear(NormLinearForward):
-    """`self.linear(self.norm(x))`, where `norm` is "rms" (RMSNorm) or "layer" (LayerNorm).
+    """`self.linear(self.norm(x))`, from `[..., in_features]` to `[..., out_features]`.
 
-    Under a per-tensor recipe the normalized tensor is neither written nor saved.
+    In training, under a per-tensor recipe, the normalized tensor is neither written nor saved.
+
+    Args:
+        in_features, out_features, bias, device, dtype, recipe, backend: As for `Fp8Linear`.
+        norm: "rms" for `nn.RMSNorm`, or "layer" for `nn.LayerNorm`.
+        eps: The norm's epsilon.
+
+    Example:
+        >>> fp8train.Fp8NormLinear(64, 32, norm="layer")(torch.randn(8, 64)).shape
+        torch.Size([8, 32])
     """
 
     def __init__(
@@ -108,10 +123,21 @@ class Fp8NormLinear(NormLinearForward):
         )
 
 
-class Fp8SwiGLU(SwiGLUForward):
-    """The gated MLP `down_proj(silu(gate_proj(x)) * up_proj(x))`, back to `in_features`.
+@pickled_as("Fp8SwiGLU")
+class Fp8SwiGLU(nn.Module):
+    """The gated MLP `down_proj(silu(gate_proj(x)) * up_proj(x))`, whose output has `x`'s shape.
 
-    `x` is cast once. Under a per-tensor recipe the product is neither written nor saved.
+    `x` is cast once. In training, under a per-tensor recipe, the product is neither written nor
+    saved.
+
+    Args:
+        in_features: The last dimension of the input and of the output.
+        hidden_features: That of the gate and of the product.
+        bias, device, dtype, recipe, backend: As for `Fp8Linear`, for all three layers.
+
+    Example:
+        >>> fp8train.Fp8SwiGLU(64, 256, bias=False)(torch.randn(8, 64)).shape
+        torch.Size([8, 64])
     """
 
     def __init__(
@@ -134,3 +160,12 @@ class Fp8SwiGLU(SwiGLUForward):
         self.up_proj = linear(in_features, hidden_features)
         self.down_proj = linear(hidden_features, in_features)
         share_input([self.gate_proj, self.up_proj])
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The MLP's output."""
+        shared_casts.begin_call(self)
+        try:
+            gate, up = self.gate_proj(x), self.up_proj(x)
+        finally:
+            shared_casts.end_call(self)
+        return gated(self.down_proj, gate, up)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Producer
-from fp8train.modules.function import refuse_double_backward
+from fp8train.modules.function import check_gradient
 from fp8train.modules.linear import Fp8Linear
 
 
@@ -40,7 +40,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        check_gradient(grad)
         x, mean, rstd, weight = ctx.saved_tensors
         grad_x, affine = dispatch.norm_backward(grad, x, mean, rstd, weight, ctx.backend)
         _, need_weight, need_bias = ctx.needs_input_grad[:3]
@@ -58,7 +58,7 @@ class _SwiGLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        check_gradient(grad)
         gate, up = ctx.saved_tensors
         return *dispatch.swiglu_backward(grad, gate, up, ctx.backend), None
 
@@ -74,7 +74,7 @@ def norm_into(linear: Fp8Linear, norm: nn.LayerNorm | nn.RMSNorm, input: Tensor)
     mean, rstd = dispatch.row_moments(x.detach(), eps, center, linear.backend)
     stand_in = _Norm.apply(x, weight, bias, mean, rstd, linear.backend)
     producer = Producer("norm", _detached(mean, rstd, weight, bias))
-    out = linear._linear(stand_in, (x.detach(), producer))
+    out = linear._linear(stand_in, (x.detach(), producer), stand_in)
     return out.view(*input.shape[:-1], out.shape[1])
 
 
@@ -83,5 +83,5 @@ def swiglu_into(linear: Fp8Linear, gate: Tensor, up: Tensor) -> Tensor:
     leading = gate.shape[:-1]
     gate, up = (tensor.reshape(leading.numel(), gate.shape[-1]) for tensor in (gate, up))
     stand_in = _SwiGLU.apply(gate, up, linear.backend)
-    out = linear._linear(stand_in, (gate.detach(), Producer("swiglu", _detached(up))))
+    out = linear._linear(stand_in, (gate.detach(), Producer("swiglu", _detached(up))), stand_in)
     return out.view(*leading, out.shape[1])

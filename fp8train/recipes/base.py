@@ -17,13 +17,31 @@ GEMMS = ("forward", "grad_input", "grad_weight")
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The base of all recipes.
+    """How a layer quantizes the operands of its three GEMMs: the base of all recipes.
 
-    `high_precision` names the GEMMs that stay unquantized, out of "forward", "grad_input" and
-    "grad_weight". `recompute_weight` quantizes the weight again in backward, in place of saving a
-    byte per parameter; None does so under FSDP only. `cache_weight` quantizes the weight once per
-    optimizer step, for gradient accumulation in eager mode. `fp8_all_gather` lets FSDP2 gather
-    the weight already quantized, where its scheme allows.
+    The GEMMs are "forward", "grad_input" and "grad_weight"; their operands are the "input", the
+    "weight" and the "grad" of the output. Recipes are frozen, and their fields are keyword-only.
+    Wherever one is taken, so is its name, or a mapping of `name` and fields.
+
+    Args:
+        high_precision: The GEMMs that stay unquantized.
+        recompute_weight: Quantize the weight again in backward, in place of saving a byte per
+            parameter. None does so under FSDP only.
+        cache_weight: Quantize the weight once per optimizer step, for gradient accumulation in
+            eager mode.
+        fp8_all_gather: Let FSDP2 gather the weight already quantized, where its scheme allows.
+
+    Raises:
+        ValueError: A field has a value that it cannot take.
+
+    Attributes:
+        name: What configs and files call the recipe. Each subclass sets it.
+
+    Example:
+        >>> from fp8train.recipes import MXFP8, Recipe
+        >>> recipe = MXFP8(high_precision=["grad_weight"])
+        >>> isinstance(recipe, Recipe), recipe.name, recipe.high_precision
+        (True, 'mxfp8', ('grad_weight',))
     """
 
     name: ClassVar[str]
@@ -42,27 +60,28 @@ class Recipe:
             raise self._invalid("recompute_weight", "true, false or None")
 
     def scheme(self, role: str) -> Scheme:
-        """The scheme of the "input", "weight" or "grad" along its rows."""
+        """The `Scheme` that quantizes the operand `role`: "input", "weight" or "grad"."""
         raise NotImplementedError
 
     def columnwise_scheme(self, role: str) -> Scheme:
-        """The scheme of that operand's transpose."""
+        """The `Scheme` that quantizes the transpose of the operand `role`, for backward."""
         return self.scheme(role)
 
     def accumulates_fast(self, gemm: str) -> bool:
+        """Whether the GEMM named `gemm` never promotes its partial sums to fp32."""
         return False
 
     def promotion_interval(self, gemm: str) -> int:
-        """The most terms that this GEMM sums before it promotes them to fp32; 0 for no limit."""
+        """The most terms that `gemm` sums before it promotes them to fp32; 0 for no limit."""
         return 0 if self.accumulates_fast(gemm) else PROMOTION_DEPTH
 
     @property
     def delay(self) -> "History | None":
-        """How tensor-wide gains follow earlier steps; None if each tensor scales from itself."""
+        """The fields of delayed scaling, or None if each tensor is scaled from its own values."""
         return None
 
     def to_dict(self) -> dict[str, Any]:
-        """The name and fields as JSON values; a callable by its name only."""
+        """The name and fields as JSON values. A function is given by its name only."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         for key, value in values.items():
             if callable(value):
@@ -93,8 +112,10 @@ class Recipe:
 class Accumulation(Recipe):
     """How far sums run in the tensor cores' short accumulator, on Ada and Hopper.
 
-    `fast_accum` names the GEMMs whose partial sums are never promoted to fp32. The others promote
-    after `promote_every` terms, a multiple of 128: a longer interval is faster and less exact.
+    Args:
+        fast_accum: The GEMMs whose partial sums are never promoted to fp32.
+        promote_every: The other GEMMs promote after this many terms, a multiple of 128. A longer
+            interval is faster and less exact.
     """
 
     fast_accum: Collection[str] = ("forward",)
@@ -116,12 +137,17 @@ class Accumulation(Recipe):
 
 @dataclass(frozen=True, kw_only=True)
 class History(Recipe):
-    """The fields of a gain that comes from earlier steps.
+    """The fields of delayed scaling, which takes a tensor's scale from earlier steps.
 
-    The gain maps an amax to the format's largest value over `2 ** margin`. `amax_rule` picks that
-    amax from the last `history_length` steps: "max", "most_recent", or a function of the history
-    (newest first, zeros where there is none yet). With `guard`, a tensor is cast again with its
-    own gain if it would clip, or peak more than `guard_window` times below the largest value.
+    Args:
+        margin: The amax (largest magnitude) maps to the format's largest value over
+            `2 ** margin`. From 0 to 16.
+        history_length: The number of steps whose amaxes are kept.
+        amax_rule: Picks the amax from those: "max", "most_recent", or a function of the history
+            (newest first, with zeros where there is none yet).
+        guard: Cast a tensor again with its own scale if it would clip, or peak too low.
+        guard_window: How many times below the format's largest value a tensor may peak. With
+            `guard`, it must exceed `2 ** margin`.
     """
 
     margin: int = 1

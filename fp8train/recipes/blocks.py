@@ -9,7 +9,20 @@ from fp8train.recipes.base import Accumulation, History, Recipe
 
 @dataclass(frozen=True, kw_only=True)
 class RowwiseScaling(Accumulation):
-    """E4M3 with one scale per row along each GEMM's reduction."""
+    """The "rowwise" recipe: E4M3 with one fp32 scale per row along each GEMM's reduction.
+
+    Args:
+        power_of_two: Round each scale up to a power of two.
+
+    Its bases, `Accumulation` and `Recipe`, describe its other fields.
+
+    Example:
+        >>> import torch
+        >>> from fp8train import quantize
+        >>> from fp8train.recipes import RowwiseScaling
+        >>> quantize(torch.randn(8, 64), RowwiseScaling()).compact_scales().shape
+        torch.Size([8, 1])
+    """
 
     name = "rowwise"
 
@@ -21,7 +34,22 @@ class RowwiseScaling(Accumulation):
 
 @dataclass(frozen=True, kw_only=True)
 class BlockScaling(Recipe):
-    """E4M3 with fp32 scales: 128×128 blocks for weights, 1×128 for inputs and gradients."""
+    """The "blockwise" recipe: E4M3 with one fp32 scale per block.
+
+    Blocks are 128×128 for weights, and 1×128 for inputs and gradients.
+
+    Args:
+        power_of_two: Round each scale up to a power of two.
+
+    Its base, `Recipe`, describes its other fields.
+
+    Example:
+        >>> import torch
+        >>> from fp8train import quantize
+        >>> from fp8train.recipes import BlockScaling
+        >>> quantize(torch.randn(256, 384), BlockScaling()).compact_scales().shape
+        torch.Size([2, 3])
+    """
 
     name = "blockwise"
 
@@ -34,7 +62,19 @@ class BlockScaling(Recipe):
 
 @dataclass(frozen=True, kw_only=True)
 class MXFP8(Recipe):
-    """E4M3 with one swizzled E8M0 scale per 32 elements."""
+    """The "mxfp8" recipe: E4M3 with one E8M0 (power-of-two) scale per 32 elements.
+
+    It is native on sm_100 and sm_120. Earlier GPUs decode it to bf16 before each GEMM.
+
+    Its base, `Recipe`, describes its fields.
+
+    Example:
+        >>> import torch
+        >>> from fp8train import quantize
+        >>> from fp8train.recipes import MXFP8
+        >>> quantize(torch.randn(8, 64), MXFP8()).compact_scales().shape
+        torch.Size([8, 2])
+    """
 
     name = "mxfp8"
 
@@ -44,12 +84,26 @@ class MXFP8(Recipe):
 
 @dataclass(frozen=True, kw_only=True)
 class NVFP4(History):
-    """E2M1 with one swizzled E4M3 scale per 16 elements, under one global fp32 scale.
+    """The "nvfp4" recipe: E2M1 with one E4M3 scale per 16 elements, under one fp32 scale.
 
-    `square_weight_blocks` gives weights 16×16 blocks, so that forward and backward see the same
-    values. `stochastic_rounding` applies to gradients, and `hadamard` rotates both operands of the
-    weight-gradient GEMM. `global_scaling` is "delayed", with the fields of `DelayedScaling`, or
-    "current".
+    It is native on sm_100 and sm_120. Earlier GPUs decode it to bf16 before each GEMM.
+
+    Args:
+        square_weight_blocks: Give weights 16×16 blocks, so that forward and backward see the same
+            values.
+        stochastic_rounding: Round gradients stochastically.
+        hadamard: Rotate both operands of the "grad_weight" GEMM, which spreads outliers.
+        global_scaling: Where the fp32 scale comes from: "delayed", by the fields of `History`,
+            or "current", from the tensor itself.
+
+    Its bases, `History` and `Recipe`, describe its other fields.
+
+    Example:
+        >>> import torch
+        >>> from fp8train import quantize
+        >>> from fp8train.recipes import NVFP4
+        >>> quantize(torch.randn(16, 64), NVFP4(hadamard=False)).compact_scales().shape
+        torch.Size([16, 4])
     """
 
     name = "nvfp4"

@@ -17,7 +17,12 @@ RECIPES: dict[str, type[Recipe]] = {
 
 
 def resolve(recipe: RecipeLike) -> Recipe:
-    """A recipe, its name in any letter case, or a mapping of `name` and fields."""
+    """The `Recipe` for a recipe, its name in any letter case, or a mapping of `name` and fields.
+
+    Raises:
+        ValueError: The name or a field is unknown, or a value is invalid.
+        TypeError: `recipe` is a class, not an instance.
+    """
     if isinstance(recipe, Recipe) and hasattr(recipe, "name"):
         return recipe
     if isinstance(recipe, type) and issubclass(recipe, Recipe):
@@ -34,3 +39,9 @@ def resolve(recipe: RecipeLike) -> Recipe:
                 f"recipe {kind.name!r} has no field {field!r}; choose from {', '.join(known)}"
             )
     return kind(**fields)
+
+
+def portable(recipe: Recipe) -> RecipeLike:
+    """What `resolve` turns back into `recipe`. For our own recipes it names no class."""
+    ours = RECIPES.get(recipe.name) is type(recipe)
+    return {"name": recipe.name, **vars(recipe)} if ours else recipe

@@ -8,7 +8,11 @@ from fp8train.recipes.base import Accumulation, History
 
 @dataclass(frozen=True, kw_only=True)
 class PerTensor(Accumulation):
-    """`formats` is "hybrid" (E5M2 gradients, E4M3 otherwise) or "e4m3"."""
+    """The fields of a recipe with one scale per tensor.
+
+    Args:
+        formats: "hybrid" (E5M2 gradients, E4M3 otherwise) or "e4m3".
+    """
 
     formats: str = "hybrid"
 
@@ -22,13 +26,37 @@ class PerTensor(Accumulation):
 
 @dataclass(frozen=True, kw_only=True)
 class DelayedScaling(History, PerTensor):
-    """One scale per tensor, from earlier steps, so that a cast reads its input once."""
+    """The "delayed" recipe: one scale per tensor, from earlier steps.
+
+    It is the default. A cast reads its input once, and scales advance after each optimizer step.
+
+    Its fields are described by its bases: `History`, `PerTensor`, `Accumulation` and `Recipe`.
+
+    Example:
+        >>> from fp8train import Fp8Linear
+        >>> from fp8train.recipes import DelayedScaling
+        >>> layer = Fp8Linear(64, 32, recipe=DelayedScaling(margin=2, history_length=64))
+        >>> layer.recipe.margin
+        2
+    """
 
     name = "delayed"
 
 
 @dataclass(frozen=True, kw_only=True)
 class CurrentScaling(PerTensor):
-    """One scale per tensor, from the tensor itself."""
+    """The "current" recipe: one scale per tensor, from the tensor itself.
+
+    It keeps no history, and a cast reads its input twice.
+
+    Its fields are described by its bases: `PerTensor`, `Accumulation` and `Recipe`.
+
+    Example:
+        >>> from fp8train.recipes import CurrentScaling
+        >>> CurrentScaling().scheme("grad").dtype
+        torch.float8_e5m2
+        >>> CurrentScaling(formats="e4m3").scheme("grad").dtype
+        torch.float8_e4m3fn
+    """
 
     name = "current"

@@ -12,6 +12,8 @@ from fp8train.recipes import DelayedScaling
 from fp8train.recipes.base import GEMMS
 from tests.support import DEVICE, RECIPES, assert_close
 
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+
 pytest.importorskip("triton")
 
 

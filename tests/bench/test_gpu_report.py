@@ -10,6 +10,8 @@ import pytest
 
 from fp8train.cli import main
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 spec = importlib.util.spec_from_file_location("gpu_report", ROOT / "benchmarks" / "gpu_report.py")
 gpu_report = importlib.util.module_from_spec(spec)

@@ -9,6 +9,10 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch.overrides import TorchFunctionMode
 
 from fp8train import Fp8SwiGLU, checkpoint, convert, quantize, revert
+from fp8train.checkpoint import loading
+from fp8train.checkpoint.importing import import_checkpoint
+from fp8train.checkpoint.storage.paths import Location
+from fp8train.checkpoint.training import training_state
 from fp8train.recipes import CurrentScaling, DelayedScaling
 from tests.checkpoint.helpers import llama, mlp, snapshot, step, tokens, trained, trained_llama
 from tests.support import RECIPES, assert_close, assert_same_bits, assert_same_state
@@ -281,3 +285,67 @@ def test_frozen_layers_equal_a_fused_model_once_it_is_unfused(path):
     convert(model)
     assert_same_bits(frozen(tokens()).logits, model(tokens()).logits)
     assert_close(frozen(tokens()).logits, fused, "delayed")
+
+
+class Temperature(nn.Module):
+    """Version 1 held the temperature, and later ones hold its logarithm."""
+
+    def __init__(self, version, value=0.0):
+        super().__init__()
+        self._version, self.seen = version, []
+        self.t, self.fc = nn.Parameter(torch.tensor(value)), nn.Linear(16, 16)
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata["version"] != self._version:
+            self.seen.append((metadata["version"], len(state)))
+            state[prefix + "t"] = state[prefix + "t"].log()
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def versioned(version, value=0.0):
+    return nn.Sequential(nn.Linear(16, 16), Temperature(version, value), nn.BatchNorm1d(16))
+
+
+@pytest.mark.parametrize("kind", ["native", "sharded", "pickle", "training", "imported"])
+@pytest.mark.parametrize(("saved", "own"), [(2, 2), (1, 2), (2, 3)])
+@pytest.mark.filterwarnings("error:.*_version")
+def test_a_module_migrates_only_from_another_version(kind, saved, own, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "BATCH_SIZE", 4)
+    convert(inner := versioned(saved, 2.0), "rowwise")
+    outer, path = nn.ModuleDict({"model": torch.compile(inner, backend="eager")}), tmp_path / "m"
+    if kind == "pickle":
+        torch.save({"state_dict": outer.state_dict()}, path)
+    elif kind == "training":
+        training_state.write({"state_dict": outer.state_dict()}, Location.of(path))
+    else:
+        checkpoint.save(outer, path, shard_size=100 if kind == "sharded" else 10**6)
+    if kind == "imported":
+        import_checkpoint(path, path := tmp_path / "again")
+    first, second = versioned(own), versioned(own)
+    checkpoint.load(torch.compile(first, backend="eager"), path)
+    nn.ModuleDict({"model": second}).load_state_dict(checkpoint.load_dequantized(path))
+    for model in (first, second):
+        assert model[1].t == (2.0 if saved == own else torch.tensor(2.0).log())
+        assert model[1].seen == ([] if saved == own else [(saved, 3)])
+        assert_same_bits(model[0].bias, inner[0].bias)
+
+
+def test_a_migrating_module_sees_its_tied_tensors(tmp_path):
+    source, target = versioned(2, 2.0), versioned(3)
+    for model in (source, target):
+        model[1].fc.bias = model[0].bias
+    checkpoint.save(source, tmp_path / "m")
+    checkpoint.load(target, tmp_path / "m")
+    assert target[1].seen == [(2, 3)]
+    assert_same_bits(target[0].bias, source[0].bias)
+
+
+@pytest.mark.filterwarnings("error:.*_version")
+def test_a_file_without_versions_is_at_version_1_with_a_warning(tmp_path):
+    save_file(versioned(2, 2.0).state_dict(), tmp_path / "m")
+    with pytest.warns(
+        UserWarning, match="no module's _version, so '1' migrates .* 1 to 2"
+    ) as notes:
+        checkpoint.load(model := versioned(2), tmp_path / "m")
+    assert model[1].seen == [(1, 3)] and notes[0].filename == __file__
+    checkpoint.load(versioned(1), tmp_path / "m")  # BatchNorm is at version 2, and needs no warning

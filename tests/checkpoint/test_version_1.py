@@ -18,8 +18,8 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from fp8train import FP8Callback, checkpoint, fp8_state_dict
-from fp8train.checkpoint import training_state
-from fp8train.checkpoint.files import Location
+from fp8train.checkpoint.storage.paths import Location
+from fp8train.checkpoint.training import training_state
 from fp8train.recipes import DelayedScaling
 from tests.support import assert_close, assert_same_bits
 
@@ -88,3 +88,8 @@ def test_a_training_file_resumes_and_loads(tmp_path):
     assert fp8_state_dict(module)["layer.input.e4m3.history"].tolist() == [[1, 7, 7, 0]]
     checkpoint.load(layer := nn.Linear(40, 6, False), file, frozen=True, static_inputs=True)
     assert_close(layer(100 * torch.eye(40)), 14 * WEIGHT.t(), "delayed")
+
+
+def test_a_tensor_that_is_named_after_a_path_with_a_stray_byte():
+    state = training_state.read(Location.of(FIXTURES / "stray_byte.safetensors"))
+    assert state == {"best_k_models": {"/runs/caf\udce9/a.ckpt": torch.tensor(0.5)}}

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ from safetensors.torch import load_file
 from fp8train import checkpoint, quantize
 from fp8train.cli import main
 from tests.support import RECIPES, assert_same_bits, assert_same_state, relative_error
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 TINY = [
@@ -58,7 +61,14 @@ def losses(printed):
 
 def metric(out, name):
     rows = csv.DictReader(Path(out, "metrics.csv").read_text().splitlines())
-    return {int(row["step"]): float(row[name]) for row in rows if row[name]}
+    pairs = [(int(row["step"]), float(row[name])) for row in rows if row[name]]
+    assert len(dict(pairs)) == len(pairs), f"{name} repeats a step"
+    return dict(pairs)
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
 def saved(out):
@@ -117,23 +127,113 @@ def test_the_triton_backend_tracks_the_reference(train, launches, monkeypatch):
     assert "gemm_chunked" in launches and any(Path("cache").rglob("gemm_chunked-*"))
 
 
-def test_an_interrupted_run_resumes_exactly_from_its_own_config(train, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("hook", "step"),
+    [("on_train_batch_start", 4), ("on_train_batch_start", 5), ("on_save_checkpoint", 6)],
+)
+def test_an_interrupted_run_resumes_exactly_from_its_own_config(
+    hook, step, train, monkeypatch, capsys
+):
     from fp8train.demo.module import LanguageModel
 
     settings = ("recipe=nvfp4", "val_every=4")
     whole = train(*settings, "out=whole")
 
     def crash(module, *_):
-        if module.global_step == 4:
+        if module.global_step == step:
             raise RuntimeError("the machine has gone")
 
     with monkeypatch.context() as patch:
-        patch.setattr(LanguageModel, "on_train_batch_start", crash)
+        patch.setattr(LanguageModel, hook, crash)
         assert main(["train", *TINY, *settings, "out=cut"]) == 1
     assert main(["train", "out=cut", "resume=true"]) == 0
     assert losses(capsys.readouterr().out) == losses(whole)
     assert_same_state(saved("cut")["state_dict"], saved("whole")["state_dict"])
     assert Path("cut/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+
+
+def test_resuming_drops_repeated_and_unfinished_rows(train):
+    train("out=run", "health_every=2")
+    file = Path("run/metrics.csv")
+    before = file.read_bytes()
+    file.write_bytes(before + b"".join(before.splitlines(keepends=True)[-3:]) + b"0,,,")
+    train("out=run", "resume=true", "steps=8")
+    assert file.read_bytes().startswith(before)
+    assert list(metric("run", "train_loss")) == list(range(8))
+    assert list(metric("run", "val_loss")) == [5, 7]
+    assert list(metric("run", "fp8/recast_rate")) == [1, 3, 5, 7]
+
+
+@pytest.mark.parametrize("force", [[], ["--force"]])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("config.yaml", "metrics.csv", "last.ckpt", "last.ckpt/notes.txt", "fp8_health.jsonl"),
+        *("fp8_health.rank1.jsonl", "last.fp8.safetensors", "last.fp8.safetensors.index.json"),
+        "last.fp8-00001-of-00002.safetensors",
+    ],
+)
+def test_a_file_of_ones_own_is_never_replaced(name, force, refusal):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("step\n")
+    message = refusal("out=.", *force)
+    assert f"{Path(name).parts[0]} is not as `fp8train train` wrote it" in message
+    assert contents(".") == {Path(name): b"step\n"}
+
+
+def test_a_resume_on_a_full_disk_keeps_the_runs_files(train, refusal, monkeypatch):
+    train("out=run")
+    before = contents("run")
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left" in refusal("out=run", "resume=true", "steps=8")
+    assert contents("run") == before
+
+
+def test_ones_own_files_within_a_run_are_kept(train, refusal):
+    train("out=run", "health_every=3")
+    for name, text in (("config.yaml", "# mine\nlr: 0.1\n"), ("metrics.csv", "step,price\n1,2\n")):
+        file = Path("run", name)
+        file.rename("theirs")
+        for make in (partial(file.write_text, text), partial(file.symlink_to, "../theirs")):
+            make()
+            before = contents(".")
+            for words in (["--force"], ["resume=true", "steps=7"]):
+                assert f"{file} is not as `fp8train train` wrote it" in refusal("out=run", *words)
+            assert contents(".") == before
+            file.unlink()
+        Path("theirs").rename(file)
+
+    config = Path("run/config.yaml")
+    config.write_text("# edited\n" + config.read_text().replace("steps: 6", "steps: 7"))
+    assert "config.yaml is not as `fp8train train` wrote it" in refusal("out=run", "--force")
+    edited = config.read_text()
+    assert main(["train", "out=run", "resume=true"]) == 0 and saved("run")["global_step"] == 7
+    assert Path("run/config.edited-1.yaml").read_text() == edited
+    Path("run/config.edited-1.yaml").unlink()
+
+    mine = ["fp8_health.best.jsonl", "hparams.yaml", "last.fp8.safetensors.bak", "report.html"]
+    for name in mine:
+        Path("run", name).write_text("mine")
+    train("out=run", "--force", "recipe=none")
+    assert set(os.listdir("run")) == {"config.yaml", "last.ckpt", "metrics.csv", *mine}
+    assert {Path("run", name).read_text() for name in mine} == {"mine"}
+
+
+def test_a_directory_that_another_run_takes_first_is_left_to_it(train, refusal, monkeypatch):
+    from fp8train.demo.module import LanguageModel
+
+    train("out=other")
+
+    def overtake(*_):
+        shutil.copytree("other", "runs/delayed-1", dirs_exist_ok=True)
+
+    monkeypatch.setattr(LanguageModel, "on_fit_start", overtake)
+    assert "already holds a run" in refusal("seed=1")
+    assert contents("runs/delayed-1") == contents("other")
 
 
 def test_a_finished_run_is_kept_unless_forced(train, refusal):

@@ -26,6 +26,65 @@ def test_the_command_line_overrides_the_file_which_overrides_the_defaults(load):
     assert (loaded.steps, type(loaded.steps), loaded.lr, loaded.seed) == (1000, int, 0.001, 0)
 
 
+@pytest.fixture(params=["argument", "yaml", "dotted", "flow"])
+def typed(request, load):
+    """Loads one setting, typed in each of the places where it can be."""
+
+    def from_setting(key, text):
+        section, dot, name = key.rpartition(".")
+        if request.param == "argument":
+            return load("", f"{key}={text}")
+        if request.param == "dotted":
+            return load(f"{key}: {text}")
+        if request.param == "yaml":
+            return load(f"{section}:\n  {name}: {text}" if dot else f"{key}: {text}")
+        inner = f'{{"{name}": {text}}}'  # JSON, wherever the number is one that JSON has
+        return load(f'{{"{section}": {inner}}}' if dot else inner)
+
+    return from_setting
+
+
+@pytest.mark.parametrize(
+    "text", ["1000", "+1000", "1e3", "1E+3", "1.000e3", "1_000", "1000.0", "1000.000", '"01000"']
+)
+def test_a_count_is_read_as_meant(typed, text):
+    assert typed("steps", text).steps == typed("model.context", text).model.context == 1000
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0100", "YAML would read 0100 for .* in base 8"),
+        ("1:30", "YAML would read 1:30 for .* in base 8 or 60"),
+        ("10.000", "10.000 is ambiguous for .*; write 10 or 10000"),
+        ('"10.000"', "10.000 is ambiguous"),
+        ('"${oc.env:TYPED}"', "10.000 is ambiguous"),
+        ('"${oc.env:UNSET_VARIABLE,10.000}"', "10.000 is ambiguous"),
+        ("1.024", "must be a whole number"),
+        ("1.000.000", "must be a whole number"),
+        ("1,000", "must be a whole number|unknown config key"),
+        ("1 000", "must be a whole number"),
+        ("10k", "must be a whole number"),
+    ],
+)
+@pytest.mark.parametrize("key", ["steps", "model.context"])
+def test_a_count_in_doubt_is_refused(typed, key, text, message, monkeypatch):
+    monkeypatch.setenv("TYPED", "10.000")
+    with pytest.raises(ValueError, match=message):
+        typed(key, text)
+
+
+def test_fractions_and_recipe_fields_are_read_as_meant_or_refused(typed):
+    assert typed("lr", "1.000").lr == 1 and typed("lr", "0.001").lr == 0.001
+    assert typed("recipe.guard_window", "10.000").recipe["guard_window"] == 10
+    assert typed("seed", "007").seed == 7 and typed("seed", "089").seed == 89
+    for key in ("lr", "recipe.guard_window", "recipe.history_length"):
+        with pytest.raises(ValueError, match="would read 0100"):
+            typed(key, "0100")
+    with pytest.raises(ValueError, match="history_length must be an integer"):
+        typed("recipe.history_length", "1.000")
+
+
 @pytest.mark.parametrize(
     ("text", "overrides", "expected"),
     [
@@ -48,6 +107,9 @@ def test_paths_and_patterns_are_taken_as_typed(load):
     assert (loaded.out, loaded.data.path, loaded.exclude) == ("1e3", "a: [b] ${c}", "*.o_proj")
     assert loaded.overrides == {"*.qkv": "current", "*.0.mlp": "mxfp8"}
     assert loaded.include == ["*.lm_head", "*.a"]
+    assert load(loaded.to_yaml()) == loaded
+    loaded = load("", "out=0100", "data.path=1:30", r"include=['\${a}', '10.000']")
+    assert (loaded.out, loaded.data.path, loaded.include) == ("0100", "1:30", ["${a}", "10.000"])
     assert load(loaded.to_yaml()) == loaded
 
 

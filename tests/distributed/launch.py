@@ -46,7 +46,7 @@ def on_ranks(world_size):
                 _running.pop(world_size).stop()
                 raise
 
-        return launch
+        return pytest.mark.slow(launch)
 
     return decorate
 

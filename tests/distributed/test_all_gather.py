@@ -14,7 +14,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGath
 from torch.distributed.tensor import Shard
 
 import fp8train
-from fp8train.modules.gathered import GatheredWeight
+from fp8train.distributed.gathered_weight import GatheredWeight
 from tests.distributed.common import (
     Net,
     backward,

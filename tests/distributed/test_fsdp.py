@@ -12,8 +12,8 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8train
-from fp8train.modules import state_device
 from fp8train.recipes import DelayedScaling
+from fp8train.scaling import tracing
 from tests.distributed.common import (
     Block,
     Net,
@@ -28,7 +28,7 @@ from tests.distributed.common import (
     train,
 )
 from tests.distributed.launch import on_ranks
-from tests.modules.second_device import leave_state_behind, second_device, state_devices
+from tests.second_device import leave_state_behind, second_device, state_devices
 from tests.support import RECIPES, assert_same_state
 
 
@@ -152,9 +152,9 @@ def test_the_state_of_offloaded_shards_goes_to_the_device_of_their_mesh():
         mock.patch.object(DeviceMesh, "device_type", device.type),
         mock.patch.object(torch, "get_device_module", return_value=module),
     ):
-        state_device.move_before_tracing(device)
+        tracing.before_tracing(device)
         assert state_devices(model) == {"lazy"}
-        state_device.move_before_tracing(torch.device("cpu"))
+        tracing.before_tracing(torch.device("cpu"))
         assert state_devices(model) == {"lazy"}
 
 

@@ -18,11 +18,11 @@ from torch.nn.utils import parametrize
 
 import fp8train
 from fp8train import checkpoint
-from fp8train.modules import all_gather
+from fp8train.distributed import fsdp
 from fp8train.recipes import DelayedScaling
 from tests.distributed.common import converted, optimizer_for, shard, train
 from tests.distributed.launch import on_ranks
-from tests.modules.second_device import second_device
+from tests.second_device import second_device
 from tests.support import assert_same_state
 
 
@@ -104,5 +104,5 @@ def test_scales_are_reduced_on_the_device_of_the_mesh():
 def test_amaxes_of_offloaded_and_resident_shards_go_into_one_message():
     device, shards = second_device(), [torch.tensor([1.0, -3.0]), torch.tensor([2.0])]
     weights = [SimpleNamespace(shard=shards[0]), SimpleNamespace(shard=shards[1].to(device))]
-    amaxes = all_gather.local_amaxes(weights, device)
+    amaxes = fsdp.local_amaxes(weights, device)
     assert amaxes.device == device and amaxes.tolist() == [3, 2]

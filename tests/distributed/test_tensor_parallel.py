@@ -11,8 +11,9 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_modul
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fp8train
+from fp8train.distributed.fsdp import ShardedWeight
+from fp8train.distributed.gathered_weight import GatheredWeight
 from fp8train.kernels import reference
-from fp8train.modules.gathered import GatheredWeight
 from fp8train.recipes import DelayedScaling
 from tests.distributed.common import (
     Net,
@@ -192,7 +193,7 @@ def test_hybrid_sharding_gathers_in_fp8_without_changing_a_bit():
         model = shard(converted(DelayedScaling(fp8_all_gather=gather)), mesh(dp=2, tp=2))
         train(model, optimizer_for(model))
         results.append(snapshot(model))
-        assert (model.stem._gather is not None) == gather
+        assert isinstance(model.stem._shards.get("weight"), ShardedWeight) == gather
     assert_same_state(*results)
 
 

@@ -8,6 +8,8 @@ from fp8train.kernels import backends
 from fp8train.kernels.compare import Mismatch
 from tests.support import DEVICE
 
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+
 pytest.importorskip("triton")
 
 

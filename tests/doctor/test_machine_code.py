@@ -12,6 +12,8 @@ from fp8train.doctor import sass, stub_library
 from fp8train.doctor.runner import Job, run_jobs
 from fp8train.kernels.targets import TARGETS
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("triton")
 
 SOURCE = Path(__file__).with_name("stub_scenarios.py").read_text(encoding="utf-8")

@@ -1,4 +1,8 @@
+import pytest
+
 from fp8train.doctor.runner import Job, run_jobs
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_crash_an_error_and_a_hang_each_cost_one_job():

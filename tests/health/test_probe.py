@@ -10,6 +10,8 @@ from fp8train.health import HealthWarning, monitor
 from tests.health.helpers import blocks, mlp, train
 from tests.support import assert_same_state
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():

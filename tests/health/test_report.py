@@ -250,3 +250,11 @@ def test_only_an_earlier_report_is_overwritten(tmp_path, capsys):
     assert main(["report", str(tmp_path), "--out", str(page)]) == 1
     assert "index.html exists and is not an FP8 report" in capsys.readouterr().err
     assert page.read_text() == "<h1>Mine</h1>"
+
+
+def test_a_report_is_written_through_a_link(tmp_path):
+    write_run(tmp_path)
+    (tmp_path / "report.html").symlink_to("published.html")
+    report(tmp_path)
+    assert (tmp_path / "report.html").is_symlink()
+    assert "<title>FP8 report: " in (tmp_path / "published.html").read_text("utf-8")

@@ -16,6 +16,8 @@ from fp8train.kernels.interface import Epilogue, allocate
 from fp8train.recipes import resolve
 from tests.support import DEVICE, RECIPES, assert_same_bits, raw
 
+pytestmark = pytest.mark.gpu
+
 pytest.importorskip("triton")
 
 

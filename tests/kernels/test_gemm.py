@@ -16,6 +16,8 @@ from fp8train.kernels.bounds import accumulation_constant, error_bound
 from fp8train.kernels.cublas import takes_row_scales
 from tests.support import BACKENDS, DEVICE, RECIPES, assert_close, assert_same_bits
 
+pytestmark = pytest.mark.gpu
+
 pytest.importorskip("triton")
 
 EVERY = {**BACKENDS, "cublas": DEVICE}

@@ -11,6 +11,8 @@ from fp8train.kernels import layout, matmul, swizzle_scales, unswizzle_scales
 from fp8train.recipes import NVFP4
 from tests.support import BACKENDS, DEVICE, RECIPES, assert_same_bits, raw
 
+pytestmark = pytest.mark.gpu
+
 pytest.importorskip("triton")
 
 DATA_SHAPES = [

@@ -30,7 +30,7 @@ from fp8train.kernels import (
 )
 from fp8train.kernels.layout import transpose
 from fp8train.recipes import DelayedScaling
-from fp8train.recipes.state import new_slot
+from fp8train.scaling.slots import new_slot
 from tests.support import RECIPES, assert_same_bits, assert_same_state
 
 triton = pytest.importorskip("triton")
@@ -44,7 +44,10 @@ from fp8train.kernels.triton.gemm_parts import epilogue  # noqa: E402
 from fp8train.kernels.triton.memory import store_tile  # noqa: E402
 from fp8train.kernels.triton.numerics import gain_for  # noqa: E402
 
-pytestmark = pytest.mark.skipif(not runtime.INTERPRETED, reason="faults are planted in Python")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not runtime.INTERPRETED, reason="faults are planted in Python"),
+]
 
 
 def start_afresh():
@@ -147,7 +150,7 @@ def test_each_kernel_is_checked_once_on_a_machine(cache, checks, monkeypatch):
     monkeypatch.setattr(triton, "__version__", "99.0.0")
     quantize(torch.ones(4, 16), "current", backend="triton")
     quantize(torch.ones(4, 16), "current", backend="triton")
-    monkeypatch.setattr(fp8train, "__version__", "99.0.0")
+    monkeypatch.setattr("fp8train.kernels.triton.fingerprints.__version__", "99.0.0")
     quantize(torch.ones(4, 16), "current", backend="triton")
     assert len(checks) == 2
 

@@ -19,6 +19,8 @@ from fp8train.kernels import reference
 from fp8train.recipes import DelayedScaling
 from tests.support import RECIPES, assert_same_bits, assert_same_state, relative_error
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():

@@ -1,7 +1,6 @@
-"""Norms and gated activations that emit FP8, and the estimate in the report."""
+"""Norms and gated activations that emit FP8."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -9,10 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from fp8train import Fp8NormLinear, Fp8SwiGLU, checkpoint, convert, revert, update_scales
-from fp8train.demo.model import MLP, ByteModel
-from fp8train.modules import estimate
-from fp8train.modules.linear import Fp8Linear
-from tests.modules.layer_support import results, saved_tensors
+from fp8train.demo.model import MLP
+from tests.layer_support import results, saved_tensors
 from tests.support import BACKENDS, RECIPES, assert_same_bits, relative_error
 
 KINDS = ["rms", "layer", "swiglu"]
@@ -109,79 +106,3 @@ def test_a_hook_still_sees_the_real_intermediate():
     module.down_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     module(x)
     assert_same_bits(seen[0], functional.silu(module.gate_proj(x)) * module.up_proj(x))
-
-
-def test_convert_fuses_the_demo_model_and_keeps_its_keys():
-    model, tokens = ByteModel(32, 2, 2, 48), torch.randint(256, (2, 16))
-    original, unfused = copy.deepcopy(model), copy.deepcopy(model)
-    report = str(convert(model, fuse=True))
-    convert(unfused)
-    assert "qkv (2): norm fused" in report and "mlp (2): SwiGLU fused" in report
-    assert list(model.state_dict()) == list(original.state_dict())
-    assert relative_error(model(tokens), unfused(tokens)) < 0.01
-    assert_same_bits(pickle.loads(pickle.dumps(model))(tokens), model(tokens))
-    assert str(convert(model, fuse=True)) == report
-    revert(model)
-    assert [type(m) for m in model.modules()] == [type(m) for m in original.modules()]
-    assert_same_bits(model(tokens), original(tokens))
-
-
-@pytest.mark.parametrize(("activation", "fused"), [("silu", True), ("gelu", False)])
-def test_llamas_mlp_is_fused_and_the_report_explains_its_norms(activation, fused):
-    from transformers import LlamaConfig, LlamaModel
-
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 9}
-    model = LlamaModel(LlamaConfig(num_hidden_layers=1, hidden_act=activation, **sizes))
-    unfused, tokens = copy.deepcopy(model), torch.randint(9, (2, 8))
-    report = str(convert(model, fuse=True))
-    convert(unfused)
-    assert ("SwiGLU fused" in report) == fused
-    assert ("is not exactly down(silu(gate(x)) * up(x))" in report) != fused
-    assert "norms not fused into q/k/v" in report
-    assert relative_error(model(tokens)[0], unfused(tokens)[0]) < 0.01
-
-
-class Swapped(MLP):
-    def forward(self, x):
-        return self.down_proj(self.gate_proj(x) * functional.silu(self.up_proj(x)))
-
-
-class Residual(MLP):
-    def forward(self, x):
-        return x + super().forward(x)
-
-
-class DroppingInTraining(MLP):
-    def forward(self, x):
-        out = super().forward(x)
-        return out * 0 if self.training else out
-
-
-@pytest.mark.parametrize(
-    ("kind", "fused"), [(Swapped, True), (Residual, False), (DroppingInTraining, False)]
-)
-def test_the_forward_decides_and_not_the_names(kind, fused):
-    model, x = kind(32, 48).eval(), torch.randn(16, 32)
-    unfused = copy.deepcopy(model)
-    assert ("SwiGLU fused" in str(convert(model, fuse=True))) == fused
-    convert(unfused)
-    assert (model.train()(x) - unfused.train()(x)).norm() <= 0.01 * unfused(x).norm()
-
-
-def test_the_estimate_marks_losing_layers_and_says_that_it_is_one():
-    with torch.device("meta"):
-        model = nn.Sequential(nn.Linear(4096, 14336), nn.Linear(14336, 16))
-    _, wide, narrow, *notes = str(convert(model, tokens=16384)).splitlines()
-    assert "estimated 1." in wide and "slower" not in wide
-    assert "slower than bf16" in narrow
-    assert "estimates, not measurements" in notes[-1]
-    assert "estimated" not in str(convert(model))
-
-
-def test_the_estimate_follows_the_gpu_and_the_recipe():
-    hopper, blackwell = estimate.Gpu("", 989, 3.35), estimate.Gpu("", 2250, 8.0, True)
-    layers = {name: Fp8Linear(8192, 8192, device="meta", recipe=name) for name in RECIPES}
-    gains = {name: estimate.gain(layer, 16384, hopper) for name, layer in layers.items()}
-    assert 2 > gains["delayed"] > gains["current"] > gains["blockwise"] > 1 > gains["mxfp8"]
-    assert estimate.gain(layers["nvfp4"], 16384, blackwell) > 2
-    assert estimate.gain(layers["delayed"], 1, hopper) < 1

@@ -18,7 +18,7 @@ from fp8train.kernels import dispatch
 from fp8train.modules import function
 from fp8train.recipes import DelayedScaling
 from fp8train.recipes.base import GEMMS
-from tests.modules.layer_support import pair, results, saved_tensors
+from tests.layer_support import pair, results, saved_tensors
 from tests.support import (
     BACKENDS,
     DEVICE,
@@ -310,7 +310,7 @@ def test_a_second_derivative_is_refused():
 
 def test_a_released_pickle_promotes_as_its_recipe_says():
     """It describes each GEMM by a flag, where a number now stands."""
-    file = Path(__file__).with_name("version_1") / "delayed.pt"
+    file = Path(__file__).parents[1] / "version_1" / "delayed.pt"
     (layer,) = torch.load(file, weights_only=False)
     assert layer.recipe == DelayedScaling()
     assert [gemm.promote_every for gemm in layer._gemms] == [0, 1024, 1024]

@@ -34,7 +34,7 @@ def write_report(run_dirs: Sequence[Path], out: Path) -> list[Run]:
         plots={key: figure.to_plotly_json() for key, figure in plots.items()},
         plotly=figures.get_plotlyjs(),
     )
-    _replace(out, page)
+    _replace(out.resolve() if out.is_symlink() else out, page)
     return runs
 
 

@@ -10,10 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
-import fp8train
 from fp8train.kernels import gpus
 from fp8train.kernels.triton.runtime import INTERPRETED
 from fp8train.kernels.trust import Kernel
+from fp8train.version import __version__
 
 
 def of_compiled(compiled: Any, device: torch.device) -> Kernel:
@@ -41,7 +41,7 @@ def of_interpreted(kernel: Any, args: tuple[Any, ...], device: torch.device) -> 
 def machine(device: torch.device) -> str:
     return (
         f"{_hardware(device)}, Triton {triton.__version__}, torch {torch.__version__}, "
-        f"fp8train {fp8train.__version__}"
+        f"fp8train {__version__}"
     )
 
 

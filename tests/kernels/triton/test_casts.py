@@ -13,6 +13,8 @@ from fp8train.kernels.triton import guard, runtime
 from fp8train.recipes import NVFP4, BlockScaling, CurrentScaling, DelayedScaling, RowwiseScaling
 from tests.support import DEVICE, RECIPES
 
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+
 VARIANTS = [
     DelayedScaling(guard=False),
     CurrentScaling(formats="e4m3"),

@@ -15,6 +15,8 @@ from fp8train.kernels.interface import Epilogue
 from fp8train.kernels.samples import Samples
 from fp8train.kernels.triton import runtime
 
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+
 interpreted = pytest.mark.skipif(not runtime.INTERPRETED, reason="a GPU runs only its own paths")
 
 

@@ -1,0 +1,1 @@
+"""`FP8Callback` and what it needs of a Lightning Trainer."""

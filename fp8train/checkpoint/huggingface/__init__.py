@@ -1,0 +1,1 @@
+"""Hugging Face folders, and what servers need of them."""

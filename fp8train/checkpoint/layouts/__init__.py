@@ -1,0 +1,1 @@
+"""How each file format names and arranges a quantized layer's tensors."""

@@ -1,0 +1,106 @@
+"""The compressed-tensors format, which vLLM, SGLang and transformers read."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fp8train.checkpoint.contents import Contents
+from fp8train.checkpoint.layouts.reader import Reader
+from fp8train.formats.record import Record
+
+NAME = "compressed-tensors"
+
+_MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
+_WEIGHTS: dict[str, dict[str, Any]] = {
+    "tensor": {"num_bits": 8, "strategy": "tensor"},
+    "row": {"num_bits": 8, "strategy": "channel"},
+    "block": {"num_bits": 8, "strategy": "block", "block_structure": [128, 128]},
+    "mxfp8": {"num_bits": 8, **_MX},
+    "nvfp4": {"num_bits": 4, **_NV},
+}
+_FORMATS = {"mxfp8": "mxfp8-quantized", "nvfp4": "nvfp4-pack-quantized"}
+
+
+def read(reader: Reader, config: Mapping[str, Any]) -> Contents:
+    for key in ("transform_config", "sparsity_config"):
+        value = config.get(key)
+        if value and not (isinstance(value, dict) and value.get("format") == "dense"):
+            raise reader.unsupported(key, value)
+    if config.get("quantization_status", "compressed") != "compressed":
+        raise reader.unsupported("quantization_status", config["quantization_status"])
+    groups = config.get("config_groups")
+    if not isinstance(groups, dict) or not groups:
+        raise reader.unsupported("config_groups", groups)
+    kinds = list(dict.fromkeys(_kind(reader, name, group) for name, group in groups.items()))
+    for stem in reader.stems("weight_scale", "weight_packed"):
+        for name in (f"{stem}weight_zero_point", f"{stem}input_zero_point"):
+            if (
+                name in reader.rest
+                and not reader.rest[name].read().view(-1).view(torch.uint8).any()
+            ):
+                del reader.rest[name]
+        if f"{stem}weight_packed" in reader.rest:
+            reader.add(
+                stem,
+                kinds,
+                data="weight_packed",
+                global_scale="weight_global_scale",
+                static_input="input_global_scale",
+                multiplies=False,
+            )
+        else:
+            reader.add(stem, kinds)
+    return reader.finish(NAME)
+
+
+def _kind(reader: Reader, name: str, group: Any) -> str:
+    weights = group.get("weights") if isinstance(group, dict) else None
+    if isinstance(weights, dict) and weights.get("type") == "float":
+        for kind, fields in _WEIGHTS.items():
+            wanted = {key: value for key, value in fields.items() if key != "scale_dtype"}
+            if all(weights.get(key) == value for key, value in wanted.items()):
+                return kind
+    raise reader.unsupported(f"the weights of {name}", weights or group)
+
+
+def config_for(records: Mapping[str, Record], unquantized: Sequence[str]) -> dict[str, Any]:
+    """The `quantization_config` for these layers and those other linear layers, by name."""
+    members = defaultdict(list)
+    for name, record in records.items():
+        members[record.scheme.kind, record.static_input is not None].append(name)
+    groups = [
+        {
+            "targets": ["Linear"] if len(members) == 1 else names,
+            "format": _FORMATS.get(kind, "float-quantized"),
+            "weights": _arguments(**_WEIGHTS[kind], dynamic=False),
+            "input_activations": _activations(kind, static),
+            "output_activations": None,
+        }
+        for (kind, static), names in members.items()
+    ]
+    formats = {str(group["format"]) for group in groups}
+    return {
+        "quant_method": NAME,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": list(unquantized),
+        "kv_cache_scheme": None,
+    }
+
+
+def _activations(kind: str, static: bool) -> dict[str, Any] | None:
+    if kind == "nvfp4":
+        return _arguments(**_WEIGHTS[kind], dynamic="local") if static else None
+    if kind == "mxfp8":
+        return _arguments(**_WEIGHTS[kind], dynamic=True)
+    if kind == "block":
+        return _arguments(num_bits=8, strategy="group", group_size=128, dynamic=True)
+    return _arguments(num_bits=8, strategy="tensor" if static else "token", dynamic=not static)
+
+
+def _arguments(**fields: Any) -> dict[str, Any]:
+    return {"type": "float", "symmetric": True, **fields}

@@ -1,0 +1,1 @@
+"""Bytes on disk: paths, safetensors files and their checksums."""

@@ -1,0 +1,1 @@
+"""Whole training state as safetensors plus JSON, in place of a pickle."""

@@ -1,0 +1,1 @@
+"""Turning a model's layers into FP8 modules, in place, and back."""

@@ -1,0 +1,18 @@
+"""FP8 modules across ranks: equal scales, FSDP2's all-gather and tensor parallelism.
+
+Importing this package plugs it into the modules, which do not import it.
+"""
+
+from fp8train.distributed import fsdp, fsdp_internals, tensor_parallel
+from fp8train.scaling.scaled_module import ScaledModule
+
+
+class _TorchSharding:
+    is_sharded = staticmethod(fsdp_internals.is_managed)
+    shards = staticmethod(fsdp_internals.shards)
+    linear = staticmethod(tensor_parallel.linear)
+    after_local_step = staticmethod(fsdp.after_local_step)
+    release = staticmethod(fsdp.disable)
+
+
+ScaledModule._sharding = _TorchSharding()
