@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8train.formats import QuantizedTensor, Scheme
+from fp8train.formats.grouped import GroupedTensor, Groups, group_scale_shape
 from fp8train.formats.scheme import round_up
 from fp8train.formats.swizzle import swizzled_size
 from fp8train.pickling import pickled_as
@@ -32,6 +33,8 @@ class Producer(NamedTuple):
     "norm":    `(x - mean) * rstd * weight + bias`, from `(mean, rstd, weight, bias)`, where all
                but `rstd` may be None
     "swiglu":  `silu(x) * up`, from `(up,)`
+    "expert":  `silu(x) * up * factors[:, None]`, from `(up, factors)`, for a grouped cast. Without
+               `up` it starts from `x` itself. `factors`, contiguous fp32, may be None too
     """
 
     kind: str
@@ -52,6 +55,25 @@ class Epilogue(NamedTuple):
     scale_result: Tensor | None = None
     out_dtype: torch.dtype = torch.bfloat16
     leading: Sequence[int] | None = None  # the sizes that the output has in place of its rows
+
+
+class GroupedCast(NamedTuple):
+    rowwise: GroupedTensor | None
+    columnwise: GroupedTensor | None  # the quantized transpose, whose groups lie across
+    amax: Tensor | None  # shaped as the frozen gains, if there were any; 0 in an unused lane
+
+
+class GroupedEpilogue(NamedTuple):
+    """What follows the scaled product of a padded matrix and each group's weight, in this order."""
+
+    cols: int  # the product's, without the padding of the weights
+    bias: Tensor | None  # [groups, cols]
+    out_dtype: torch.dtype
+    # With `places`, int32 `[n, k]`, the output has `n` rows. Each is the fp32 sum, in order, of the
+    # product's rows `places[i]`, times their `factors`. A place of -1 adds nothing.
+    places: Tensor | None = None
+    targets: Tensor | None = None  # the inverse: for each row of the product its `i`, or -1
+    factors: Tensor | None = None  # fp32, one for each row of the product
 
 
 @pickled_as("Slot")
@@ -118,6 +140,52 @@ class Backend(Protocol):
     def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of `silu(gate) * up` for `gate` and `up`."""
 
+    def grouped_cast(
+        self,
+        x: Tensor,
+        groups: Groups,
+        rowwise: Scheme | None,
+        columnwise: Scheme | None,
+        delayed: Delayed | None,
+        counter: Tensor | None,
+        producer: Producer | None,
+    ) -> GroupedCast:
+        """`cast`, of the padded matrix that `groups` takes from the matrix `x`.
+
+        Each group has its own tensor-wide gains and guard. The frozen gains are `[lanes, groups]`,
+        with contiguous rows, and have two lanes if `columnwise` is rotated. Nothing is pending:
+        the amaxes are returned. Every kind takes an "expert" `producer`.
+        """
+
+    def grouped_matmul(
+        self, a: GroupedTensor, b: GroupedTensor, promote_every: int, epilogue: GroupedEpilogue
+    ) -> Tensor:
+        """Each group of rows of `a`, times the transpose of that group's matrix in `b`.
+
+        The groups of `b` are of one size, and may lie across. The product's tail is zeros.
+        """
+
+    def grouped_outer(
+        self, a: GroupedTensor, b: GroupedTensor, promote_every: int, out_dtype: torch.dtype
+    ) -> Tensor:
+        """`[groups, a's rows, b's rows]`: `a @ b.T` over each group's columns, if it has any.
+
+        Both have the same groups, which lie across. An empty group gives zeros.
+        """
+
+    def sum_groups(
+        self, x: Tensor, groups: Groups, factors: Tensor | None, out_dtype: torch.dtype
+    ) -> Tensor:
+        """`[groups, cols]`: the fp32 sum of each group's padded rows, times their `factors`."""
+
+    def expert_backward(
+        self, grad: Tensor, x: Tensor, gated: bool, factors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of an "expert" producer for `x`, and for `factors` (or ones) in fp32.
+
+        If `gated`, the left half of `x` is the gate and the right half is `up`.
+        """
+
 
 FUNCTIONS = tuple(name for name in vars(Backend) if not name.startswith("_"))
 
@@ -182,3 +250,28 @@ def allocate_cast(
     first = None if rowwise is None else allocate(rowwise, rows, cols, x)
     second = None if columnwise is None else allocate(columnwise, cols, rows, x)
     return Cast(first, second, sums)
+
+
+def allocate_grouped(
+    x: Tensor,
+    groups: Groups,
+    rowwise: Scheme | None,
+    columnwise: Scheme | None,
+    delayed: Delayed | None,
+) -> GroupedCast:
+    """The result of a grouped cast: uninitialised, but for amaxes of 0."""
+    copies: list[GroupedTensor | None] = []
+    for scheme, across in ((rowwise, False), (columnwise, True)):
+        if scheme is None:
+            copies.append(None)
+            continue
+        rows, cols = (x.shape[1], groups.rows) if across else (groups.rows, x.shape[1])
+        q = allocate(scheme, rows, cols, x)
+        if (shape := group_scale_shape(scheme, rows, groups.number, across)) is not None:
+            q.scales = q.scales.new_empty(shape)
+        gain = None if q.global_gain is None else q.global_gain.new_empty(groups.number)
+        copies.append(
+            GroupedTensor(q.data, q.scales, scheme, q.shape, gain, groups=groups, across=across)
+        )
+    amax = None if delayed is None else delayed.gain.new_zeros(delayed.gain.shape)
+    return GroupedCast(copies[0], copies[1], amax)

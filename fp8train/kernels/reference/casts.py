@@ -39,26 +39,30 @@ def cast(
         source = source.t().contiguous() if direction else source
         if q.scheme.kind == "nvfp4":
             gain = _tensor_gain(source, q.scheme, delayed, lane=int(q.scheme.hadamard))
-            _cast_nvfp4(source, q, gain, counter, direction)
+            cast_nvfp4(source, q, gain, counter, direction)
+            assert q.global_gain is not None
+            q.global_gain.copy_(gain)
         else:
-            _cast_fp8_blocks(source, q)
+            cast_fp8_blocks(source, q)
     return out
 
 
 def _tensor_gain(x: Tensor, scheme: Scheme, delayed: Delayed | None, lane: int) -> Tensor:
-    """The frozen gain where the guard accepts it, and otherwise the tensor's own."""
     amax = finite_amax(x)
-    own = gain_for(amax, scheme.largest)
     if delayed is None:
-        return own
+        return gain_for(amax, scheme.largest)
     if delayed.pending is not None:
         delayed.pending[lane : lane + 1].clamp_(min=amax)
-    frozen = delayed.gain[lane : lane + 1]
-    if not delayed.window:
+    return guarded_gain(amax, scheme, delayed.gain[lane : lane + 1], delayed.window)
+
+
+def guarded_gain(amax: Tensor, scheme: Scheme, frozen: Tensor, window: float) -> Tensor:
+    """The frozen gain where the guard accepts it, and otherwise the tensor's own."""
+    if not window:
         return frozen.masked_fill(frozen == 0, 1.0)
     peak = amax * frozen
-    fits = (peak >= scheme.largest / delayed.window) & (peak <= scheme.largest)
-    return torch.where(fits, frozen, own)
+    fits = (peak >= scheme.largest / window) & (peak <= scheme.largest)
+    return torch.where(fits, frozen, gain_for(amax, scheme.largest))
 
 
 def _cast_tensor(x: Tensor, scheme: Scheme, out: Cast, delayed: Delayed | None) -> None:
@@ -66,10 +70,10 @@ def _cast_tensor(x: Tensor, scheme: Scheme, out: Cast, delayed: Delayed | None) 
     codes = to_fp8(x, gain, scheme.dtype)
     for q, own in ((out.rowwise, codes), (out.columnwise, codes.t())):
         if q is not None:
-            _store(q, own, gain.reciprocal())
+            store(q, own, gain.reciprocal())
 
 
-def _cast_fp8_blocks(x: Tensor, q: QuantizedTensor) -> None:
+def cast_fp8_blocks(x: Tensor, q: QuantizedTensor) -> None:
     scheme = q.scheme
     blocks, amax = _blocks(x, scheme)
     if scheme.kind == "mxfp8":
@@ -81,12 +85,13 @@ def _cast_fp8_blocks(x: Tensor, q: QuantizedTensor) -> None:
     else:
         gain = gain_for(amax, scheme.largest, scheme.power_of_two)
         scales = gain.reciprocal()[:: scheme.block_rows]
-    _store(q, to_fp8(blocks, gain[:, :, None], scheme.dtype).flatten(1), scales)
+    store(q, to_fp8(blocks, gain[:, :, None], scheme.dtype).flatten(1), scales)
 
 
-def _cast_nvfp4(
+def cast_nvfp4(
     x: Tensor, q: QuantizedTensor, global_gain: Tensor, counter: Tensor | None, direction: int
 ) -> None:
+    """Fill the data and the block scales. `global_gain` broadcasts against the blocks."""
     blocks, amax = _blocks(x, q.scheme)
     scales = to_fp8(amax, divide(global_gain, 6.0, global_gain), E4M3)
     rounded = decode(scales, "e4m3")
@@ -97,9 +102,7 @@ def _cast_nvfp4(
     if q.scheme.stochastic:
         assert counter is not None
         dither = noise.dither(counter, direction, *values.shape)
-    _store(q, to_e2m1(values, dither), scales)
-    assert q.global_gain is not None
-    q.global_gain.copy_(global_gain)
+    store(q, to_e2m1(values, dither), scales)
 
 
 def _blocks(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
@@ -118,7 +121,7 @@ def _blocks(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     return blocks, amax
 
 
-def _store(q: QuantizedTensor, codes: Tensor, compact_scales: Tensor) -> None:
+def store(q: QuantizedTensor, codes: Tensor, compact_scales: Tensor) -> None:
     data, width = q.data.view(torch.uint8), q.scheme.row_bytes(q.shape[1])
     data[:, :width] = codes.view(torch.uint8)[:, :width]
     data[:, width:] = 0

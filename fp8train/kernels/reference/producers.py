@@ -13,6 +13,10 @@ def produce(x: Tensor, producer: Producer) -> Tensor:
         (up,) = producer.tensors
         assert up is not None
         return torch.nn.functional.silu(x).mul_(up)
+    if producer.kind == "expert":
+        up, factors = producer.tensors
+        x = x if up is None else torch.nn.functional.silu(x).mul_(up)
+        return x if factors is None else x * factors[:, None]
     mean, rstd, weight, bias = producer.tensors
     assert rstd is not None
     x = (x if mean is None else x - mean[:, None]) * rstd[:, None]
@@ -43,3 +47,14 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Ten
     grad, wide = grad.float().contiguous(), gate.float().contiguous()
     grad_gate = torch.ops.aten.silu_backward(grad * up, wide)
     return grad_gate.to(gate.dtype), (grad * torch.nn.functional.silu(wide)).to(up.dtype)
+
+
+def expert_backward(
+    grad: Tensor, x: Tensor, gated: bool, factors: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    grad, wide = grad.float().contiguous(), x.float().contiguous()
+    gate, up = wide.tensor_split(2, dim=1) if gated else (wide, None)
+    grad_factors = (grad * produce(gate, Producer("expert", (up, None)))).sum(1)
+    grad = grad if factors is None else grad * factors[:, None]
+    grad_x = grad if up is None else torch.cat(swiglu_backward(grad, gate, up), dim=1)
+    return grad_x.to(x.dtype, copy=True), grad_factors
