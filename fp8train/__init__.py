@@ -12,6 +12,7 @@ from fp8train import old_pickles
 from fp8train.conversion.convert import convert, revert
 from fp8train.distributed.attach import attach, update_scales
 from fp8train.modules.fused import Fp8NormLinear, Fp8SwiGLU
+from fp8train.modules.grouped import Fp8GroupedLinear
 from fp8train.modules.linear import Fp8Linear
 from fp8train.pickling import _unpickle as _unpickle
 from fp8train.scaling.quantize import quantize
@@ -26,6 +27,7 @@ old_pickles.install()
 
 __all__ = [
     "FP8Callback",
+    "Fp8GroupedLinear",
     "Fp8Linear",
     "Fp8NormLinear",
     "Fp8SwiGLU",

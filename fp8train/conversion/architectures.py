@@ -33,6 +33,8 @@ _HEADS |= {"output_layer", "qa_outputs"}
 # Names that mean the head only on the model's last linear layer.
 _LAST_LAYER_HEADS = {"output", "out", "fc", "decoder", "proj_out"}
 _PEFT_SUFFIX = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)$")
+# Attributes and config keys that say how many experts a token goes to.
+_CHOSEN_EXPERTS = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "topk")
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 _RECURRENT = (nn.RNNBase, nn.RNNCellBase)
@@ -146,7 +148,7 @@ def other_matmuls(
         elif is_router(name, modules):
             kind = ROUTER
         elif "expert" in name.rpartition(".")[2] or "Expert" in type(module).__name__:
-            kind = "fused expert weights"
+            kind = "fused expert weights, without transformers' experts interface"
         else:
             continue
         for own, parameter in module.named_parameters(recurse=False):
@@ -154,21 +156,25 @@ def other_matmuls(
                 yield join(name, "" if own == "weight" else own), tuple(parameter.shape), kind
 
 
-def token_share(name: str, modules: Mapping[str, nn.Module]) -> float:
-    """The part of all tokens that a weight sees: less than all only among routed experts."""
+def token_share(name: str, modules: Mapping[str, nn.Module], groups: int = 0) -> float:
+    """The part of all tokens that a weight sees: less than all only among routed experts.
+
+    `groups` is the number of matrices in a stacked weight. Each token goes to one of them, unless
+    a module nearby says to how many.
+    """
     parts = name.split(".")
-    if "experts" not in parts:
+    if "experts" not in parts and not groups:
         return 1.0
-    block = modules[".".join(parts[: parts.index("experts")])]
+    block = modules[".".join(parts[: parts.index("experts") if "experts" in parts else -1])]
     experts = getattr(block, "experts", None)
 
     def setting(*names: str) -> int:
-        values = (
-            getattr(owner, key, None) for owner in (block, *block.children()) for key in names
-        )
+        owners = [block, *block.children()]
+        configs = [getattr(owner, "config", None) for owner in owners]
+        values = (getattr(owner, key, None) for owner in owners + configs for key in names)
         return next((value for value in values if isinstance(value, int)), 0)
 
     listed = isinstance(experts, nn.ModuleList | nn.ModuleDict)
-    count = len(experts) if listed else setting("num_experts")  # type: ignore[arg-type]
-    chosen = setting("top_k", "num_experts_per_tok")
+    count = groups or (len(experts) if listed else setting("num_experts"))  # type: ignore[arg-type]
+    chosen = setting(*_CHOSEN_EXPERTS) or int(groups > 0)
     return chosen / count if 0 < chosen <= count else 1.0

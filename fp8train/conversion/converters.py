@@ -12,7 +12,9 @@ from fp8train.dtensors import local_part
 from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.modules.base import Fp8Module, Weight
 from fp8train.modules.conv1d import TransposedFp8Linear
+from fp8train.modules.experts import Fp8Experts
 from fp8train.modules.frozen import FrozenLinear
+from fp8train.modules.grouped import Fp8GroupedLinear, GroupedLinear
 from fp8train.modules.linear import Fp8Linear
 from fp8train.pickling import derive
 
@@ -29,9 +31,17 @@ def _is_conv1d(cls: type) -> bool:
     return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 
+def _has_experts_interface(cls: Any) -> bool:
+    """Whether the class's forward is the one that transformers' decorator makes."""
+    namespace = getattr(getattr(cls, "forward", None), "__globals__", {})
+    return namespace.get("__name__") == "transformers.integrations.moe"
+
+
 CONVERTERS = [
     Converter(lambda cls: cls is nn.Linear, Fp8Linear),
     Converter(_is_conv1d, TransposedFp8Linear),
+    Converter(lambda cls: cls is GroupedLinear, Fp8GroupedLinear),
+    Converter(_has_experts_interface, Fp8Experts),
 ]
 
 
@@ -59,14 +69,21 @@ def obstacle(module: nn.Module, parent: nn.Module) -> str:
         return (
             f"{cls.__name__} is a subclass of {'nn.' * hasattr(nn, base.__name__)}{base.__name__}"
         )
-    if forward_is_replaced(module):
+    if forward_is_replaced(module) and not (_has_experts_interface(cls) and _is_parallel(module)):
         return "its forward was replaced"
+    if _has_experts_interface(cls) and not all(weight.shape[0] for weight in weights_of(module)):
+        return "its weights are flattened; convert before sharding"
     for parameter in module.parameters():
         if parameter.dtype not in FLOAT_DTYPES:
             return f"its parameters are {parameter.dtype}"
         if is_traceable_wrapper_subclass(local := local_part(parameter)):
             return f"its parameters are of type {type(local).__name__}"
     return ""
+
+
+def _is_parallel(module: nn.Module) -> bool:
+    """transformers' expert parallelism wraps a forward, which still goes through the interface."""
+    return getattr(module.forward, "__module__", "").startswith("transformers.")
 
 
 def to_fp8_class(module: Any) -> None:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from fp8train.formats.grouped import GROUP_ROWS
 from fp8train.kernels import gpus
 from fp8train.modules.base import Weight
 
@@ -39,26 +40,36 @@ def rates_of(gpu: gpus.Gpu | None) -> Gpu:
     return found._replace(block_scales=gpu.arch >= 100)
 
 
-def speedup(weight: Weight, tokens: int, gpu: Gpu) -> float:
-    """bf16's time over FP8's, for forward plus backward on bf16 tensors."""
-    recipe, (outputs, inputs) = weight.module.recipe, weight.shape[-2:]
-    scheme, bandwidth = recipe.scheme("input"), gpu.terabytes_per_second * 1e12 * _COPY_SHARE
-    sizes = (tokens * inputs, math.prod(weight.shape), tokens * outputs)
+def speedup(weight: Weight, tokens: int, gpu: Gpu, share: float = 1.0) -> float:
+    """bf16's time over FP8's, for forward plus backward on bf16 tensors.
 
-    def gemm_seconds(peaks: float, element_bytes: float) -> float:
-        compute = 2 * tokens * inputs * outputs / (gpu.bf16_tflops * 1e12 * peaks)
-        return max(compute, sum(sizes) * element_bytes / bandwidth)
+    Each matrix of a stacked weight sees `share` of the tokens. All are cast, however few those are.
+    """
+    recipe, (*groups, outputs, inputs) = weight.module.recipe, weight.shape
+    scheme, bandwidth = recipe.scheme("input"), gpu.terabytes_per_second * 1e12 * _COPY_SHARE
+    rows = padded = float(tokens)
+    if groups:
+        # Only FP8 pads. Uneven routing fills half of a group's last run, on average.
+        each = tokens * share
+        rows = groups[0] * each
+        padded = groups[0] * max(each + GROUP_ROWS / 2, GROUP_ROWS)
+    sizes = (padded * inputs, math.prod(weight.shape), padded * outputs)
+
+    def gemm_seconds(rows: float, peaks: float, element_bytes: float) -> float:
+        compute = 2 * rows * inputs * outputs / (gpu.bf16_tflops * 1e12 * peaks)
+        return max(compute, (rows * (inputs + outputs) + sizes[1]) * element_bytes / bandwidth)
 
     width = scheme.row_bytes(2) / 2
     # A cast reads two bytes and writes both copies; without a history or blocks it reads twice.
     second_read = recipe.delay is None and scheme.kind not in ("block", "mxfp8")
     cast_bytes = 2 + 2 * width + 2 * second_read
-    plain = gemm_seconds(_BF16_SHARE, 2)
+    plain = gemm_seconds(rows, _BF16_SHARE, 2)
     if scheme.swizzled and not gpu.block_scales:
-        quantized, cast_bytes = plain, cast_bytes + 2 * (width + 2)  # decoded to bf16 first
+        quantized = gemm_seconds(padded, _BF16_SHARE, 2)
+        cast_bytes += 2 * (width + 2)  # decoded to bf16 first
     else:
-        share = _BLOCKWISE_SHARE if scheme.kind == "block" else _FP8_SHARE
-        quantized = gemm_seconds(2 / width * share, (2 * width + 2) / 3)
+        peak = _BLOCKWISE_SHARE if scheme.kind == "block" else _FP8_SHARE
+        quantized = gemm_seconds(padded, 2 / width * peak, (2 * width + 2) / 3)
     kept = len(recipe.high_precision)
     cast_elements = sizes[0] / weight.caster("input").members + sizes[1] + sizes[2]
     ours = kept * plain + (3 - kept) * quantized + cast_elements * cast_bytes / bandwidth

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from fp8train.conversion.architectures import is_adapter_name
+from fp8train.scaling.scaled_module import join
 
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -13,10 +14,12 @@ _WILDCARD = re.compile(r"[*?\[]")
 class Matcher:
     """A pattern covers the modules that it matches and, adapters apart, all layers beneath them.
 
+    One that matches a named weight of a layer, such as the experts' `down_proj`, covers the layer.
     Names are indexed by their parts, so that a long list of patterns takes linear time.
     """
 
-    def __init__(self, layers: Iterable[str]) -> None:
+    def __init__(self, layers: Iterable[str], weights: Iterable[tuple[str, str]] = ()) -> None:
+        """`weights` pairs a layer's name with that of a weight within it."""
         self._layers = list(layers)
         self._beneath: dict[str, list[str]] = defaultdict(list)
         for name in self._layers:
@@ -24,6 +27,8 @@ class Matcher:
             first = next((i for i, part in enumerate(parts) if is_adapter_name(part)), 0)
             for end in range(first, len(parts)):
                 self._beneath[".".join(parts[: end + 1])].append(name)
+        for name, weight in weights:
+            self._beneath[join(name, weight)].append(name)
         self._with_part: dict[str, list[str]] = defaultdict(list)
         for module in self._beneath:
             for part in set(module.split(".")):

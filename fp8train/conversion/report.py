@@ -96,11 +96,12 @@ def build_report(
     for choice, weight in ((c, weight) for c in choices for weight in weights_of(c.module)):
         name, (*leading, outputs, inputs) = join(choice.name, weight.name), weight.shape
         shape = "".join(f"{number} x " for number in leading) + f"{inputs} -> {outputs}"
-        total += (work := math.prod(weight.shape) * token_share(choice.name, modules))
+        share = token_share(choice.name, modules, *leading)
+        total += (work := math.prod(weight.shape) * share)
         if choice.recipe is None:
             rows.append(Row(name, shape, None, choice.reason))
             continue
-        speedup = None if tokens is None else estimate.speedup(weight, tokens, gpu)
+        speedup = None if tokens is None else estimate.speedup(weight, tokens, gpu, share)
         rows.append(Row(name, shape, choice.recipe.name, estimated_gain=speedup))
         quantized += work * (1 - len(choice.recipe.high_precision) / len(GEMMS))
     linear_layers = len(rows)
@@ -148,6 +149,8 @@ def _recipe_notes(weights: Sequence[Weight], gpu: estimate.Gpu) -> list[str]:
             f"Without sm_100 or sm_120, {' and '.join(sorted(previews))} values are multiplied in "
             "high precision: this previews the numerics and is no faster."
         )
+    if any(len(weight.shape) > 2 and weight.module.backend == "cublas" for weight in weights):
+        notes.append("Backend 'cublas' has no grouped GEMMs, so on a GPU experts run on Triton's.")
     saved = sum(
         math.prod(weight.shape[:-1]) * weight.caster("weight").rowwise.row_bytes(weight.shape[-1])
         for weight in weights

@@ -30,7 +30,7 @@ def choose(model: nn.Module, options: ConversionOptions) -> list[Choice]:
     layers = {name: found for name in modules if (found := converters.weights_of(modules[name]))}
     if not layers:
         return []
-    matcher = Matcher(layers)
+    matcher = Matcher(layers, [(name, w.name) for name in layers for w in layers[name] if w.name])
     included, excluded, overridden = (
         matcher.narrowest(option, getattr(options, option))
         for option in ("include", "exclude", "overrides")

@@ -3,7 +3,7 @@
 Importing this package plugs it into the modules, which do not import it.
 """
 
-from fp8train.distributed import fsdp, fsdp_internals, tensor_parallel
+from fp8train.distributed import expert_parallel, fsdp, fsdp_internals, tensor_parallel
 from fp8train.scaling.scaled_module import ScaledModule
 
 
@@ -11,6 +11,7 @@ class _TorchSharding:
     is_sharded = staticmethod(fsdp_internals.is_managed)
     shards = staticmethod(fsdp_internals.shards)
     linear = staticmethod(tensor_parallel.linear)
+    local_groups = staticmethod(expert_parallel.local_groups)
     after_local_step = staticmethod(fsdp.after_local_step)
     release = staticmethod(fsdp.disable)
 

@@ -273,5 +273,5 @@ def allocate_grouped(
         copies.append(
             GroupedTensor(q.data, q.scales, scheme, q.shape, gain, groups=groups, across=across)
         )
-    amax = None if delayed is None else delayed.gain.new_zeros(delayed.gain.shape)
+    amax = None if delayed is None else x.new_zeros(delayed.gain.shape, dtype=torch.float32)
     return GroupedCast(copies[0], copies[1], amax)

@@ -18,7 +18,7 @@ from fp8train.scaling.scaled_module import ScaledModule, join, named_modules
 
 _SAVED = ("_recipe", "_backend", "_name", "_casters", "_plain_class")
 # These belong to one process. The last two are found only in the first release's pickles.
-_UNSAVED = ("_gemms", "_has_run", "_shards", "_ticket", "_gather", "_gather_obstacle")
+_UNSAVED = ("_gemms", "_has_run", "_shards", "_placed", "_ticket", "_gather", "_gather_obstacle")
 
 
 class Weight(NamedTuple):
@@ -76,11 +76,14 @@ class Fp8Module(ScaledModule):
         self._recipe, self._backend, self._name = recipe, backend, name
         device = self._device()
         self._casters = {
-            join(weight.name, role): Caster(recipe, role, backend, device, self._stream(weight))
+            join(weight.name, role): self._new_caster(weight, role, device)
             for weight in self._weights()
             for role in ROLES
         }
         self._start()
+
+    def _new_caster(self, weight: Weight, role: str, device: torch.device) -> Caster:
+        return Caster(self._recipe, role, self._backend, device, self._stream(weight))
 
     def _start(self) -> None:
         self._gemms, self._shards = Gemms.of(self._recipe, self._backend), {}

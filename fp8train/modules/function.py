@@ -97,16 +97,16 @@ class LinearFunction(torch.autograd.Function):
         grad_x = grad_w = None
         if need_x:
             g = grad if qg.rowwise is None else qg.rowwise
-            w_t = w_restorer.restore(saved[ctx.split :], _data(g))
+            w_t = w_restorer.restore(saved[ctx.split :], data_of(g))
             grad_x = gemms.grad_input.run(g, w_t, None, call.dtype, x_dtype, grad.shape[:-1])
         if need_w:
             g_t = as_matrix(grad).t() if qg.columnwise is None else qg.columnwise
-            x_t = x_restorer.restore(saved[: ctx.split], _data(g_t))
+            x_t = x_restorer.restore(saved[: ctx.split], data_of(g_t))
             grad_w = gemms.grad_weight.run(g_t, x_t, None, call.dtype, w_dtype)
         return grad_x, grad_w, qg.column_sum, None, None, None
 
 
-def _data(matrix: Matrix) -> Tensor:
+def data_of(matrix: Matrix) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.data
 
 
@@ -114,11 +114,7 @@ def _cast_gradient(
     grad: Tensor, call: Call, need_x: bool, need_w: bool, bias: torch.dtype | None
 ) -> Cast:
     """The copies that the GEMMs need and, given its dtype, the bias gradient."""
-    if not call.training:
-        if need_w and call.grad_caster.slot is not None:
-            _warn_of_eval_mode()
-    elif not torch.compiler.is_compiling():
-        call.grad_caster.note_backward()
+    note_backward(call.grad_caster, call.training, need_w)
     rowwise = need_x and call.gemms.grad_input.quantized
     columnwise = need_w and call.gemms.grad_weight.quantized
     if rowwise or columnwise:
@@ -128,6 +124,15 @@ def _cast_gradient(
         None,
         as_matrix(grad).contiguous().sum(0, dtype=torch.float32).to(bias) if bias else None,
     )
+
+
+def note_backward(grad_caster: Caster, training: bool, need_w: bool) -> None:
+    """Warn of training that leaves delayed scales standing still."""
+    if not training:
+        if need_w and grad_caster.slot is not None:
+            _warn_of_eval_mode()
+    elif not torch.compiler.is_compiling():
+        grad_caster.note_backward()
 
 
 def _warn_of_eval_mode() -> None:

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fp8train.dtensors import is_dtensor
-from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.kernels import backends
 from fp8train.kernels.interface import Producer, as_matrix
 from fp8train.modules.base import Fp8Module, Weight
 from fp8train.modules.function import Call, Gemm, LinearFunction
-from fp8train.modules.inputs import map_nested, refuse_transforms
+from fp8train.modules.inputs import map_nested, output_dtype
 from fp8train.modules.operands import (
     Operand,
     Prequantized,
@@ -110,7 +109,7 @@ class Fp8Linear(Fp8Module, nn.Linear):
     ) -> Tensor:
         """The product on this rank."""
         grad_caster = self._casters["grad"]
-        dtype = self._output_dtype(input, weight, bias)
+        dtype = output_dtype(self, input, weight, bias)
         self._begin_call(input, grad_caster)
         differentiable = torch.is_grad_enabled()
         need_x, need_w = (
@@ -150,7 +149,7 @@ class Fp8Linear(Fp8Module, nn.Linear):
             return prequantized(weight, caster.rowwise, self._backend, needed)
         cast: Callable[..., Any] = caster.cast
         if self._recipe.cache_weight and training and "weight" in self._parameters:
-            cast = functools.partial(caster.cast_cached, self.weight)
+            cast = functools.partial(caster.cast_cached, self.weight, cast)
         if needed and gemms.grad_input.quantized and self._recomputes_weight():
             matrix = self._operand(weight, cast, gemms.grad_input, False, training).matrix
             recast = Recast(caster, training, not gemms.forward.quantized)
@@ -167,36 +166,6 @@ class Fp8Linear(Fp8Module, nn.Linear):
         if result is not None and columnwise:
             return stored(matrix, result.columnwise)
         return Operand(matrix, (as_matrix(x),), Unquantized()) if needed else Operand(matrix)
-
-    def _output_dtype(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-        """The dtype that `nn.Linear` would return, once the operands are known to fit."""
-        refuse_transforms(input, weight, bias)
-        if input.dim() == 0 or input.shape[-1] != weight.shape[1]:
-            raise ValueError(
-                f"{self._label()} takes inputs whose last dimension is {weight.shape[1]}, "
-                f"got shape {list(input.shape)}"
-            )
-        device, dtype = input.device, input.dtype
-        kind = device.type
-        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-        for name, tensor in (("input", input), ("weight", weight), ("bias", bias)):
-            if tensor is None:
-                continue
-            if tensor.dtype not in FLOAT_DTYPES:
-                raise TypeError(
-                    f"{self._label()} takes float32, bfloat16 or float16, "
-                    f"but its {name} is {tensor.dtype}"
-                )
-            if tensor.device != device:
-                raise ValueError(
-                    f"{self._label()} has its input on {device} but its {name} on {tensor.device}"
-                )
-            if tensor.dtype != dtype and not autocast:
-                raise TypeError(
-                    f"{self._label()} got a {input.dtype} input, but its {name} is {tensor.dtype}; "
-                    "cast one of them or use autocast"
-                )
-        return torch.get_autocast_dtype(kind) if autocast else dtype
 
     def _label(self) -> str:
         return f"Fp8Linear {self._name!r}" if self._name else "Fp8Linear"

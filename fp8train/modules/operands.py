@@ -55,7 +55,7 @@ class Unquantized:
 
     def restore(self, saved: Saved, after: Tensor) -> Matrix:
         assert saved[0] is not None
-        return saved[0].t()
+        return saved[0].mT
 
 
 class Recast(NamedTuple):

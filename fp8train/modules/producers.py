@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Producer
 from fp8train.modules.function import check_gradient
+from fp8train.modules.inputs import output_dtype
 from fp8train.modules.linear import Fp8Linear
 
 
@@ -65,7 +66,7 @@ class _SwiGLU(torch.autograd.Function):
 
 def norm_into(linear: Fp8Linear, norm: nn.LayerNorm | nn.RMSNorm, input: Tensor) -> Tensor:
     """`linear(norm(input))`."""
-    linear._output_dtype(input, linear._weight_matrix(), linear.bias)
+    output_dtype(linear, input, linear._weight_matrix(), linear.bias)
     x = input.reshape(input.shape[:-1].numel(), input.shape[-1])
     # nn.RMSNorm's default is the epsilon of the type that it computes in.
     eps = torch.finfo(torch.float32).eps if norm.eps is None else norm.eps

@@ -18,7 +18,7 @@ from fp8train.scaling import shared_casts
 from fp8train.scaling.slots import first_count, new_counter, new_slot
 
 # Sees each recorded training-mode cast: its input, any producer, its result and the frozen gains.
-Observer = Callable[[Tensor, Producer | None, Cast, Delayed | None], None]
+Observer = Callable[[Tensor, Producer | None, Any, Delayed | None], None]
 
 
 # Backward passes without a step, after which we warn. The lower limit applies if as many optimizer
@@ -164,8 +164,14 @@ class Caster:
         return memo.cast
 
     def cast_cached(
-        self, source: Tensor, x: Tensor, rowwise: bool, columnwise: bool, training: bool
-    ) -> Cast:
+        self,
+        source: Tensor,
+        cast: Callable[..., Any],
+        x: Tensor,
+        rowwise: bool,
+        columnwise: bool,
+        training: bool,
+    ) -> Any:
         """`cast`, once per step, of the parameter `source`, which `x` views.
 
         A write through `.data` leaves no mark, so the step of any optimizer ends the reuse. Once a
@@ -175,7 +181,7 @@ class Caster:
         traced = dispatch.is_traced(x) or source.is_inference()
         # A CUDA graph must hold the weight's cast, or its replays would read an old one.
         if traced or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return self.cast(x, rowwise, columnwise, training)
+            return cast(x, rowwise, columnwise, training)
         memo, stamp = self._memo, (source._version, x.data_ptr(), training, clock.steps)
         self._calls += 1
         sums = _sums(x) if self._calls > self._usual_calls else None
@@ -184,8 +190,8 @@ class Caster:
             or not memo.serves(source, stamp, rowwise, columnwise)
             or (sums is not None and (memo.sums is None or not torch.equal(sums, memo.sums)))
         ):
-            cast = self.cast(x, rowwise, columnwise, training)
-            memo = self._memo = _Memo(weakref.ref(source), stamp, cast, sums=sums)
+            made = cast(x, rowwise, columnwise, training)
+            memo = self._memo = _Memo(weakref.ref(source), stamp, made, sums=sums)
         return memo.cast
 
     def forget(self) -> None:

@@ -21,6 +21,9 @@ class Sharding(Protocol):
     def linear(self, layer: Any, input: Any, weight: Any, bias: Any) -> Tensor:
         """The module's product on DTensors."""
 
+    def local_groups(self, layer: Any, input: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
+        """This rank's groups of a stacked weight and its bias, which are DTensors."""
+
     def after_local_step(self, layers: Sequence[Any]) -> None:
         """These modules have advanced without a collective."""
 

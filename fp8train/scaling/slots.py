@@ -6,12 +6,14 @@ from fp8train.kernels.interface import Slot
 from fp8train.recipes.base import Recipe
 
 
-def new_slot(recipe: Recipe, role: str, device: torch.device) -> Slot | None:
-    """A slot with no history, or None if the recipe keeps none."""
+def new_slot(
+    recipe: Recipe, role: str, device: torch.device, groups: int = 1, two_lanes: bool = False
+) -> Slot | None:
+    """A slot with no history and the lanes of all `groups`, or None if the recipe keeps none."""
     delay = recipe.delay
     if delay is None:
         return None
-    lanes = 2 if recipe.columnwise_scheme(role).hadamard else 1
+    lanes = groups * (2 if two_lanes or recipe.columnwise_scheme(role).hadamard else 1)
     gain, pending, history = (
         torch.zeros(shape, dtype=torch.float32, device=device)
         for shape in ((lanes,), (lanes,), (lanes, delay.history_length))

@@ -199,20 +199,6 @@ def test_llama_compiles_whole():
         assert train(model, 4) == pytest.approx(train(eager, 4), rel=1e-4)
 
 
-def test_fused_expert_weights_and_routers_are_reported():
-    config = hf.MixtralConfig(
-        **TEXT, num_key_value_heads=2, num_local_experts=8, num_experts_per_tok=2
-    )
-    report = convert(hf.MixtralForCausalLM(config))
-    assert {k: v for k, v in report.skipped.items() if k.startswith("model.layers.0.")} == {
-        "model.layers.0.mlp.gate": "mixture-of-experts router",
-        "model.layers.0.mlp.experts.gate_up_proj": "fused expert weights",
-        "model.layers.0.mlp.experts.down_proj": "fused expert weights",
-    }
-    attention, others = 2 * 4 * 32 * 32, 2 * (2 * 3 * 32 * 64 + 8 * 32) + 32 * 96
-    assert report.fp8_share == pytest.approx(attention / (attention + others))
-
-
 def with_lora(model, targets="all-linear", **options):
     torch.manual_seed(1)
     config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options)

@@ -65,6 +65,8 @@ def update(slots: Sequence[Slot]) -> None:
 
 def _rows(slot: Slot) -> list[list[int]]:
     (target,) = struct.unpack("<i", struct.pack("<f", slot.target))
-    lanes = zip(slot.gain, slot.pending, slot.history, strict=True)
     fields = [slot.history.shape[1], target, int(slot.rule == "max")]
-    return [[*(tensor.data_ptr() for tensor in lane), *fields] for lane in lanes]
+    lanes = [
+        (t.data_ptr(), t.stride(0) * t.itemsize) for t in (slot.gain, slot.pending, slot.history)
+    ]
+    return [[*(at + lane * step for at, step in lanes), *fields] for lane in range(len(slot.gain))]
