@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8train.config_files import check_count, check_keys, parse_value, read_config, to_yaml
+from fp8train.demo.model import ByteModel
 from fp8train.kernels import backends
 from fp8train.recipes import resolve
 from fp8train.recipes.names import RECIPES
@@ -32,6 +33,11 @@ class ModelConfig:
     heads: int = 4
     hidden: int = 384
     context: int = 64
+    experts: int = _zero_or_more()
+    top_k: int = 2
+
+    def build(self) -> ByteModel:
+        return ByteModel(self.width, self.depth, self.heads, self.hidden, self.experts, self.top_k)
 
 
 @dataclass
@@ -192,6 +198,10 @@ def _check_together(config: Config) -> None:
     if width % (2 * heads):
         raise ValueError(
             f"model.width must be a multiple of 2 * model.heads = {2 * heads}, got {width}"
+        )
+    if 0 < (experts := config.model.experts) < config.model.top_k:
+        raise ValueError(
+            f"model.top_k must be at most model.experts = {experts}, got {config.model.top_k}"
         )
     if config.batch_size % config.ranks:
         raise ValueError(

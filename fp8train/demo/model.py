@@ -1,8 +1,10 @@
-"""A small Llama-style language model over bytes."""
+"""A small Llama-style language model over bytes, dense or a mixture of experts."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from fp8train.modules.grouped import GroupedLinear
 
 VOCABULARY = 256
 
@@ -33,12 +35,33 @@ class MLP(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
+class Mixture(nn.Module):
+    """Each token goes through the `top_k` MLPs that the router scores highest."""
+
+    def __init__(self, width: int, hidden: int, experts: int, top_k: int) -> None:
+        super().__init__()
+        self.top_k = top_k
+        self.router = nn.Linear(width, experts, bias=False)
+        self.gate_up_proj = GroupedLinear(experts, width, 2 * hidden)
+        self.down_proj = GroupedLinear(experts, hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)
+        weights, chosen = self.router(tokens).softmax(1).topk(self.top_k)
+        ids, order = chosen.flatten().sort(stable=True)
+        counts = ids.new_zeros(self.router.out_features).scatter_add(0, ids, torch.ones_like(ids))
+        rows = tokens.repeat_interleave(self.top_k, dim=0)[order]
+        gate, up = self.gate_up_proj(rows, counts).chunk(2, dim=1)
+        rows = self.down_proj(F.silu(gate) * up, counts)[order.argsort()]
+        return (rows.unflatten(0, weights.shape) * weights[..., None]).sum(1).view_as(x)
+
+
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, hidden: int) -> None:
+    def __init__(self, width: int, heads: int, hidden: int, experts: int, top_k: int) -> None:
         super().__init__()
         self.attention = Attention(width, heads)
         self.mlp_norm = nn.RMSNorm(width, 1e-5)
-        self.mlp = MLP(width, hidden)
+        self.mlp = Mixture(width, hidden, experts, top_k) if experts else MLP(width, hidden)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x = x + self.attention(x, cos, sin)
@@ -48,15 +71,19 @@ class Block(nn.Module):
 class ByteModel(nn.Module):
     """Maps bytes `[batch, length]` to the logits of each next byte."""
 
-    def __init__(self, width: int, depth: int, heads: int, hidden: int) -> None:
+    def __init__(
+        self, width: int, depth: int, heads: int, hidden: int, experts: int = 0, top_k: int = 2
+    ) -> None:
         super().__init__()
         self.head_width = width // heads
         self.embedding = nn.Embedding(VOCABULARY, width)
-        self.blocks = nn.ModuleList(Block(width, heads, hidden) for _ in range(depth))
+        self.blocks = nn.ModuleList(
+            Block(width, heads, hidden, experts, top_k) for _ in range(depth)
+        )
         self.norm = nn.RMSNorm(width, 1e-5)
         self.lm_head = nn.Linear(width, VOCABULARY, bias=False)
         for parameter in self.parameters():
-            if parameter.dim() == 2:
+            if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, tokens: Tensor) -> Tensor:

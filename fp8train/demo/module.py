@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8train.demo.config import Config
 from fp8train.demo.data import TrainingBatches, validation_batches
-from fp8train.demo.model import ByteModel, next_byte_loss
+from fp8train.demo.model import next_byte_loss
 from fp8train.demo.optimizer import adamw_with_schedule
 
 
@@ -16,7 +16,7 @@ class LanguageModel(pl.LightningModule):
     def __init__(self, config: Config, text: Tensor, held_out: Tensor) -> None:
         super().__init__()
         self.config, self.text, shape = config, text, config.model
-        self.model = ByteModel(shape.width, shape.depth, shape.heads, shape.hidden)
+        self.model = shape.build()
         # Cut as the ranks will see them, since a tensor-wide scale depends on the whole batch.
         self.held_out = [
             batch[rank :: config.ranks]

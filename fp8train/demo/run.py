@@ -24,7 +24,7 @@ from fp8train.conversion.convert import convert
 from fp8train.demo import directory
 from fp8train.demo.config import Config
 from fp8train.demo.data import load_text
-from fp8train.demo.model import ByteModel, continue_text, next_byte_loss
+from fp8train.demo.model import continue_text, next_byte_loss
 from fp8train.demo.module import LanguageModel
 from fp8train.demo.optimizer import MAX_GRAD_NORM
 from fp8train.kernels import backends
@@ -81,10 +81,8 @@ def _conversion(config: Config) -> dict[str, Any]:
 
 
 def _skeleton(config: Config) -> nn.Module:
-    shape = config.model
     with torch.device("meta"):
-        model = ByteModel(shape.width, shape.depth, shape.heads, shape.hidden)
-    return nn.ModuleDict({"model": model})
+        return nn.ModuleDict({"model": config.model.build()})
 
 
 def _trainer(config: Config, out: Path, force: bool) -> pl.Trainer:

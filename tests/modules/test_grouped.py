@@ -204,17 +204,16 @@ def test_checkpointing_and_a_resumed_copy_change_no_bit(recipe, reentrant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", [*RECIPES, {"high_precision": GEMMS}])
-def test_one_whole_graph_serves_every_routing_and_equals_eager_mode(recipe, monkeypatch):
+def test_one_whole_graph_serves_every_routing_and_equals_eager_mode(recipe):
     torch.compiler.reset()
-    monkeypatch.setattr("torch._dynamo.config.error_on_recompile", True)
     eager = Fp8GroupedLinear(3, 40, 24, bias=True, recipe=recipe)
     layer = copy.deepcopy(eager)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for sizes in ([100, 0, 200], [300, 0, 0], [90, 95, 500]):
         data = batch(sizes)
-        for got, expected in zip(
-            results(layer, *data, compiled), results(eager, *data), strict=True
-        ):
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            ours = results(layer, *data, compiled)
+        for got, expected in zip(ours, results(eager, *data), strict=True):
             assert_same_bits(got, expected)
         fp8train.update_scales(nn.ModuleList([layer, eager]))
     assert_same_state(fp8_state_dict(layer), fp8_state_dict(eager))
