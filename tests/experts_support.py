@@ -122,7 +122,7 @@ def by_loop(module, x, ids, weights):
 def results(module, x, ids, weights, grad, call=None):
     """The output, and the gradients of the states, the routing weights and each parameter."""
     x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
-    out = (call or module)(x, ids, weights)
+    out = (module if call is None else call)(x, ids, weights)
     trained = {name: one for name, one in module.named_parameters() if one.requires_grad}
     inputs = {"states": x, "routing": weights, **trained}
     grads = torch.autograd.grad(out, list(inputs.values()), grad.to(out.dtype))

@@ -147,6 +147,8 @@ def other_matmuls(
             kind = f"a bare parameter of {type(module).__name__}"
         elif is_router(name, modules):
             kind = ROUTER
+        elif "norm" in name.rpartition(".")[2]:
+            continue
         elif "expert" in name.rpartition(".")[2] or "Expert" in type(module).__name__:
             kind = "fused expert weights, without transformers' experts interface"
         else:

@@ -73,4 +73,6 @@ def speedup(weight: Weight, tokens: int, gpu: Gpu, share: float = 1.0) -> float:
     kept = len(recipe.high_precision)
     cast_elements = sizes[0] / weight.caster("input").members + sizes[1] + sizes[2]
     ours = kept * plain + (3 - kept) * quantized + cast_elements * cast_bytes / bandwidth
-    return max(3 * plain, _HOST_SECONDS_BF16) / max(ours, _HOST_SECONDS_FP8)
+    absorbed = sum(inputs if role == "input" else outputs for role in weight.absorbs)
+    theirs = 3 * plain + rows * absorbed * 4 / bandwidth
+    return max(theirs, _HOST_SECONDS_BF16) / max(ours, _HOST_SECONDS_FP8)

@@ -73,7 +73,7 @@ def _pad(bounds: Tensor, keys: Tensor) -> tuple[Groups, Tensor]:
     """
     number, rows, device = bounds.shape[0] - 1, keys.shape[0], keys.device
     # The most that any routing needs, since only a group with a row is padded.
-    runs = (rows + (GROUP_ROWS - 1) * torch.sym_min(number, rows)) // GROUP_ROWS
+    runs = (rows + (GROUP_ROWS - 1) * min(number, rows)) // GROUP_ROWS
     starts = (_offsets((bounds.diff() + (GROUP_ROWS - 1)) // GROUP_ROWS) * GROUP_ROWS).int()
     shift = starts - bounds.int()
     padded = torch.arange(runs * GROUP_ROWS, dtype=torch.int32, device=device)

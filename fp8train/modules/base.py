@@ -28,6 +28,8 @@ class Weight(NamedTuple):
     parameter: str
     shape: tuple[int, ...]  # [out_features, in_features], after an optional number of groups
     transposed: bool = False  # the parameter has those two dimensions the other way round
+    # The roles whose cast also gathers or gates, which takes plain code a pass of its own.
+    absorbs: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:

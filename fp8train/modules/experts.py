@@ -38,17 +38,20 @@ class RoutedExperts(nn.Module):
 
     @property
     def config(self) -> _Config:
-        return _Config(self.__dict__["config"])
+        return _Config(self._own_config)
 
     @config.setter
     def config(self, config: Any) -> None:
-        self.__dict__["config"] = config._config if isinstance(config, _Config) else config
+        own = config._config if isinstance(config, _Config) else config
+        self._own_config = self.__dict__["config"] = own
 
-    @staticmethod
-    def _register() -> None:
+    def _register(self) -> None:
+        """Call this on getting the class, and on being unpickled."""
         from transformers.integrations.moe import ExpertsInterface
 
         ExpertsInterface.register(IMPLEMENTATION, run_experts)
+        # The plain class finds its config in the same place. torch 2.11 cannot trace reading it.
+        self._own_config = self.__dict__["config"]
 
     def _stacked(self, parameter: str, x: Tensor) -> tuple[Any, Tensor | None]:
         """This rank's `[groups, out, in]` of a weight, and its bias."""
@@ -71,7 +74,8 @@ class Fp8Experts(RoutedExperts, GroupedModule):
         shapes = vars(module).get("_weight_shapes") or {
             name: _shape(module, name) for name in parameter_names(module)
         }
-        return [Weight(module, name, shape, module.is_transposed) for name, shape in shapes.items()]
+        weights = zip(shapes.items(), [("input",), ("input", "grad")], strict=True)
+        return [Weight(module, *one, module.is_transposed, absorbs) for one, absorbs in weights]
 
     def _configure(self, recipe: Recipe, backend: str, name: str = "") -> None:
         self._weight_shapes = {weight.parameter: weight.shape for weight in self._weights()}
@@ -83,7 +87,7 @@ class Fp8Experts(RoutedExperts, GroupedModule):
 
     def _unconfigure(self) -> None:
         super()._unconfigure()
-        del self._weight_shapes
+        del self._weight_shapes, self._own_config
 
     def _label(self) -> str:
         return f"FP8 experts {self._name!r}" if self._name else "FP8 experts"

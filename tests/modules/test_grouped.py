@@ -36,7 +36,7 @@ def batch(counts=COUNTS, inputs=40, outputs=24, spare=0, device="cpu"):
 
 def results(layer, x, counts, grad, call=None):
     x = x.detach().requires_grad_()
-    out = (call or layer)(x, counts)
+    out = (layer if call is None else call)(x, counts)
     return [out, *torch.autograd.grad(out, [x, *layer.parameters()], grad.to(out.dtype))]
 
 
