@@ -38,7 +38,9 @@ class Gemm(NamedTuple):
             assert isinstance(a, Tensor) and isinstance(b, Tensor)
             a, b = as_matrix(a).to(dtype), as_matrix(b).to(dtype).t()
             out = a @ b if bias is None else torch.addmm(bias.to(dtype), a, b)
-            return with_leading(out.to(out_dtype), leading)
+            # torch 2.11 compiles an autograd function to zero gradients if its last step returns
+            # the tensor that it was given, as a `to` with nothing to do would.
+            return with_leading(out if out.dtype == out_dtype else out.to(out_dtype), leading)
         assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
         epilogue = Epilogue(bias, None, None, out_dtype, leading)
         return dispatch.matmul(a, b, self.backend, self.promote_every, epilogue)

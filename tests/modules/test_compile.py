@@ -98,6 +98,13 @@ def test_twenty_steps_of_any_batch_size_compile_once_and_equal_eager(recipe):
     assert_same_state(got, train(eager, eager, shapes))
 
 
+@pytest.mark.parametrize("gemm", ["forward", "grad_input", "grad_weight"])
+def test_a_gemm_in_high_precision_compiles_to_the_gradients_of_eager_mode(gemm):
+    model, eager = (build(one_layer, {"high_precision": gemm}) for _ in range(2))
+    shapes = [(12,)] * 2  # a matrix, so that nothing reshapes the output
+    assert_same_state(train(model, compiled(model), shapes), train(eager, eager, shapes))
+
+
 @pytest.mark.filterwarnings("error:.*never ran")
 @pytest.mark.parametrize("recipe, fuse", [("delayed", True), ("nvfp4", False)])
 def test_blocks_share_one_compiled_graph_but_not_their_state(recipe, fuse):

@@ -216,7 +216,7 @@ def test_checkpointing_changes_no_bit(kind, recipe):
     [
         ("swiglu", "delayed", "inductor"),
         ("swiglu", {"name": "nvfp4", "recompute_weight": True}, "aot_eager"),
-        ("gpt_oss", "blockwise", "aot_eager"),
+        ("gpt_oss", {"name": "blockwise", "high_precision": "forward"}, "aot_eager"),
         ("normed", {"name": "rowwise", "high_precision": "grad_weight"}, "aot_eager"),
     ],
 )

@@ -42,19 +42,22 @@ def sum_groups(x: Tensor, groups: Groups, factors: Tensor | None, out_dtype: tor
 
 
 def finish(out: Tensor, groups: Groups, epilogue: GroupedEpilogue) -> Tensor:
-    """Apply the epilogue to a scaled product, whose tail may hold anything."""
+    """Apply the epilogue to a scaled product, whose tail may hold anything.
+
+    The last step makes a new tensor, which torch 2.11 needs to compile an autograd function.
+    """
     _, bias, out_dtype, places, _, factors = epilogue
     if bias is not None:
         out = out + _by_row(bias, groups)
     out = out.to(out_dtype)
     if places is None:
         tail = torch.arange(groups.rows, device=out.device) >= groups.starts[-1]
-        return out.masked_fill(tail[:, None], 0).contiguous()
+        return out.contiguous().masked_fill(tail[:, None], 0)
     terms = out.float() if factors is None else out * factors[:, None]
     total = terms.new_zeros(places.shape[0], out.shape[1])
     for column in places.unbind(1):
         total += gather_rows(terms, column)
-    return total.to(out_dtype)
+    return total.to(out_dtype, copy=True)
 
 
 def multiply_rows(a: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
