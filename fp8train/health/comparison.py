@@ -6,7 +6,7 @@ import glob
 import numbers
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,8 +17,10 @@ from fp8train.conversion.convert import convert, revert
 from fp8train.conversion.options import Patterns, listed
 from fp8train.dtensors import is_dtensor
 from fp8train.health.diagnosis import describe
+from fp8train.health.grouped_replay import GroupedReplay, replay_groups
 from fp8train.health.replay import LayerErrors, Replay
 from fp8train.modules.base import fp8_layers
+from fp8train.modules.grouped_base import GroupedModule
 from fp8train.recipes import Recipe, RecipeLike, resolve
 from fp8train.recipes.names import RECIPES
 
@@ -31,6 +33,8 @@ class Comparison:
         errors: `errors[layer][recipe]` has the relative L2 errors `output`, `grad_input` and
             `grad_weight`, each None if the batch did not need that product, and their `worst`. A
             layer that the batch never reached is missing.
+        experts: For a weight of experts, `experts[layer][recipe]` is the number of the worst
+            expert, whose errors those are.
 
     Example:
         >>> import torch
@@ -48,6 +52,9 @@ class Comparison:
     _unreached: list[str]
     _selection: dict[str, Any]
     _notes: list[str]
+    experts: dict[str, dict[str, int]] = field(default_factory=dict)
+    # For a weight of experts, all weights of its module. They can have only one recipe.
+    _siblings: dict[str, list[str]] = field(default_factory=dict)
 
     def propose(self, budget: float, recipe: RecipeLike | None = None) -> dict[str, Any]:
         """Choose a recipe for each layer that keeps its errors within `budget`.
@@ -75,14 +82,15 @@ class Comparison:
             raise ValueError(
                 f"recipe {base} was not compared; choose from {', '.join(self._recipes)}"
             )
+        worst = {layer: self._worst_errors(layer) for layer in self.errors}
         chosen = {
             glob.escape(layer): next(
-                (label for label in (base, *errors) if errors[label].worst <= budget), None
+                (label for label in (base, *own) if own[label] <= budget), None
             )
-            for layer, errors in self.errors.items()
+            for layer, own in worst.items()
         }
         if not any(chosen.values()):
-            least = min(e.worst for errors in self.errors.values() for e in errors.values())
+            least = min(error for own in worst.values() for error in own.values())
             raise ValueError(
                 f"no layer stays within a budget of {budget:g} under any recipe; "
                 f"the least error is {least:.3g}"
@@ -97,10 +105,18 @@ class Comparison:
             options["include"] = [*kept, *map(glob.escape, self._unreached)]
         return options
 
+    def _worst_errors(self, layer: str) -> dict[str, float]:
+        """By recipe, over the weights that share the layer's."""
+        group = [self.errors[name] for name in self._siblings.get(layer, [layer])]
+        return {label: max(errors[label].worst for errors in group) for label in self._recipes}
+
     def __repr__(self) -> str:
         rows = [["layer", *self._recipes]]
         for layer, errors in self.errors.items():
-            cells = (" ".join(_percent(value) for value in each) for each in errors.values())
+            cells = [" ".join(_percent(value) for value in each) for each in errors.values()]
+            if layer in self.experts:
+                worst = self.experts[layer].values()
+                cells = [f"#{number} {cell}" for number, cell in zip(worst, cells, strict=True)]
             rows.append([layer or "(the model)", *cells])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = (
@@ -173,8 +189,16 @@ def compare_recipes(
         twin = _twin(model)
         convert(twin, **selection)
         layers = fp8_layers(twin)
+        grouped = {name for name, layer in layers.items() if isinstance(layer, GroupedModule)}
         revert(twin)
-        replays = {name: Replay(name, layer, resolved) for name, layer in layers.items()}
+        replays: dict[str, Replay | GroupedReplay] = {}
+        siblings: dict[str, list[str]] = {}
+        for name, layer in layers.items():
+            if name in grouped:
+                replays |= (own := replay_groups(name, layer, resolved))
+                siblings |= {key: list(own) for key in own}
+            else:
+                replays[name] = Replay(name, layer, resolved)
         devices = {p.device.index for p in twin.parameters() if p.device.type == "cuda"}
         with torch.random.fork_rng(devices=sorted(devices)):
             notes = _differentiate(twin, batch, loss)
@@ -185,7 +209,14 @@ def compare_recipes(
         raise ValueError("the batch reached none of the layers; is it empty?")
     if unreached:
         notes.append(f"The batch never reached {', '.join(unreached)}.")
-    return Comparison(errors, given, unreached, selection, notes)
+    experts = {
+        name: replay.worst_experts()
+        for name, replay in replays.items()
+        if isinstance(replay, GroupedReplay) and replay.called
+    }
+    if experts:
+        notes.append("Of experts, the errors are those of the worst, whose number follows the #.")
+    return Comparison(errors, given, unreached, selection, notes, experts, siblings)
 
 
 def _label(recipe: Recipe) -> str:

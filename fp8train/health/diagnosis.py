@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Finding(NamedTuple):
     severity: float  # 1 at the limit
     metric: str
     text: str
+    expert: int | None = None
 
     @property
     def degraded(self) -> bool:
@@ -41,21 +43,40 @@ class Examiner:
     """Judges the rows of one rank, sample after sample."""
 
     def __init__(self) -> None:
-        self._tallies: dict[tuple[str, str, str], tuple[int, int, int]] = {}
+        self._tallies: dict[tuple[str, str, str], tuple[int, int, Counter[int | None]]] = {}
 
     def examine(self, row: Row, step: int) -> Finding:
-        """The recast rate is judged over spans of `RECAST_SPAN` steps, from the first sample on."""
+        """The recast rate is judged over spans of `RECAST_SPAN` steps, from the first sample on.
+
+        Each expert has a rate of its own, so recasts that move from one to another do not add up.
+        """
         key = (row["layer"], row["operand"], row["copy"])
-        since, casts, recasts = self._tallies.get(key, (step, 0, 0))
-        casts, recasts = casts + row["casts"], recasts + row["recasts"]
+        since, casts, recasts = self._tallies.get(key, (step, 0, Counter()))
+        casts += row["casts"]
+        recasts[row.get("recast_expert")] += row["recasts"]
         ripe = step - since >= RECAST_SPAN
-        self._tallies[key] = (step, 0, 0) if ripe else (since, casts, recasts)
-        return _examine(row, recasts / max(casts, 1) if ripe else 0.0)
+        self._tallies[key] = (step, 0, Counter()) if ripe else (since, casts, recasts)
+        worst = worst_figure(row)._replace(expert=row.get("expert"))
+        ((expert, count),) = recasts.most_common(1)
+        # Recasts cost time and no accuracy, so they come up only when nothing else is wrong.
+        if ripe and not worst.degraded and (rate := count / max(casts, 1)) > RECAST_LIMIT:
+            text = f"was recast by the guard in {rate:.0%} of its casts, which costs time"
+            worst = Finding(rate / RECAST_LIMIT, "recasts", text, expert)
+        subject = row["operand"] + aside(worst.expert, row["copy"])
+        return worst._replace(text=f"{subject} {worst.text}")
 
 
-def _examine(row: Row, rate: float) -> Finding:
+def aside(expert: int | None, copy: str = "rowwise") -> str:
+    """What follows an operand's name, such as " (expert 3, columnwise copy)"; may be empty."""
+    parts = [] if expert is None else [f"expert {expert}"]
+    parts += [] if copy == "rowwise" else ["columnwise copy"]
+    return f" ({', '.join(parts)})" if parts else ""
+
+
+def worst_figure(row: Row) -> Finding:
+    """Of those that measure accuracy. The text has no subject yet."""
     findings = [Finding(0.0, "", "held only zeros")]
-    element, operand = row["element"], row["operand"]
+    element = row["element"]
     if (snr := row.get("snr_db")) is not None:
         text = f"has a signal-to-noise ratio of {snr:.1f} dB (limit {SNR_LIMIT[element]:g})"
         findings.append(Finding(10 ** ((SNR_LIMIT[element] - snr) / 10), "snr_db", text))
@@ -66,13 +87,7 @@ def _examine(row: Row, rate: float) -> Finding:
         if share := row.get(metric):
             text = f"has {share:.2%} of its {values} (limit {limit * 100:g}%)"
             findings.append(Finding(share / limit, metric, text))
-    # Recasts cost time and no accuracy, so they come up only when nothing else is wrong.
-    if max(findings).severity <= 1 and rate > RECAST_LIMIT:
-        text = f"was recast by the guard in {rate:.0%} of its casts, which costs time"
-        findings = [Finding(rate / RECAST_LIMIT, "recasts", text)]
-    worst = max(findings)
-    subject = operand if row["copy"] == "rowwise" else f"{operand} (columnwise copy)"
-    return worst._replace(text=f"{subject} {worst.text}")
+    return max(findings)
 
 
 def describe(recipe: Recipe) -> dict[str, Any]:
@@ -128,7 +143,7 @@ def remedy(layer: str, recipe: Mapping[str, Any], finding: Finding) -> str:
 
 def trace(sighting: Mapping[str, Any]) -> str:
     """Where the first non-finite value was met, and where to look for its cause."""
-    layers = ", ".join(map(repr, sighting["layers"]))
+    layers = ", ".join(map(repr, sighting["layers"])) + aside(sighting.get("expert"))
     cause = {
         "input": "It arose in the data, or after the FP8 layer that ran before.",
         "weight": "It came from the loaded weights or from the optimizer's last step.",

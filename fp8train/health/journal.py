@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp8train.formats import QuantizedTensor, Scheme
-from fp8train.health.measure import Sums
+from fp8train.health.measure import Sums, as_marks, gain_ratio, is_mark, is_recast, statistics
 
 
 @dataclass(eq=False)
@@ -25,6 +25,22 @@ class Track:
     nonfinite: int = 0
     sums: list[Sums] = field(default_factory=list)
 
+    def figures(self) -> list[dict[str, Any]]:
+        """Its row of the sample, and then any others that the summary must take in."""
+        return [self._row(self.sums)]
+
+    def _row(self, sums: Sequence[Sums]) -> dict[str, Any]:
+        element = self.scheme.element
+        return {
+            "operand": self.operand,
+            "copy": self.copy,
+            "element": element,
+            **statistics(sums, element),
+            "casts": self.casts,
+            "recasts": self.recasts,
+            "nonfinite": self.nonfinite,
+        }
+
     def clear(self) -> None:
         self.casts = self.recasts = self.nonfinite = 0
         self.sums = []
@@ -36,6 +52,7 @@ class Sighting(NamedTuple):
     step: int
     order: int
     track: Track
+    expert: int | None = None
 
 
 class _Flags(NamedTuple):
@@ -61,19 +78,12 @@ class Journal:
         self._sums: list[tuple[Track, Tensor]] = []
 
     def note_peak(self, track: Track, q: QuantizedTensor) -> None:
-        """Casts mark a non-finite value with the greatest byte or a NaN, so one maximum finds it.
-
-        With blocks the mark is in the scales, and the data need not be read.
-        """
+        """One maximum finds a non-finite value. Blocks mark it in their scales."""
         marked = q.data if q.scheme.kind == "tensor" else q.scales
-        if marked.dtype not in (torch.float32, torch.uint8):
-            marked = marked.view(torch.int8)
-        self._note("peak", track, marked.amax())
+        self._note("peak", track, as_marks(marked).amax())
 
     def note_gain(self, track: Track, q: QuantizedTensor, frozen: Tensor) -> None:
-        """The frozen gain over the one used is 1 unless the guard stepped in."""
-        ratio = frozen * q.scales if q.global_gain is None else frozen / q.global_gain
-        self._note("ratio", track, ratio)
+        self._note("ratio", track, gain_ratio(q, frozen))
 
     def note_sums(self, track: Track, sums: Tensor) -> None:
         self._sums.append((track, sums))
@@ -84,15 +94,10 @@ class Journal:
 
     def end_step(self, step: int) -> None:
         """Reduce this step's notes to a byte each."""
-        for (kind, _, dtype), notes in self._open.items():
+        for (kind, _, _), notes in self._open.items():
             orders, tracks, tensors = zip(*notes, strict=True)
             values = torch.stack(tensors).view(-1)
-            if kind == "ratio":
-                flags = (values - 1).abs() > 1e-6  # a scale is a rounded reciprocal
-            elif dtype.is_floating_point:
-                flags = ~values.isfinite()
-            else:
-                flags = values == torch.iinfo(dtype).max
+            flags = is_recast(values) if kind == "ratio" else is_mark(values)
             self._flags.append(_Flags(kind, step, orders, tracks, flags))
         self._open.clear()
         self.seen_in_forward.clear()
@@ -100,6 +105,14 @@ class Journal:
 
     def read(self) -> Sighting | None:
         """Add all ended steps to their tracks, and return the first non-finite cast among them."""
+        # A weight does not change within a step, so it was non-finite before anything else.
+        return min(
+            self._fetch(),
+            key=lambda s: (s.step, s.track.operand != "weight", s.order),
+            default=None,
+        )
+
+    def _fetch(self) -> list[Sighting]:
         batches, sums, self._flags, self._sums = self._flags, self._sums, [], []
         for (track, _), values in zip(sums, to_host([part for _, part in sums]), strict=True):
             track.sums.append(Sums(*values.tolist()))
@@ -112,10 +125,7 @@ class Journal:
                 else:
                     track.nonfinite += 1
                     sightings.append(Sighting(batch.step, batch.orders[index], track))
-        # A weight does not change within a step, so it was non-finite before anything else.
-        return min(
-            sightings, key=lambda s: (s.step, s.track.operand != "weight", s.order), default=None
-        )
+        return sightings
 
 
 def to_host(vectors: Sequence[Tensor]) -> list[Tensor]:

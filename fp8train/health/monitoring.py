@@ -16,12 +16,11 @@ from torch import Tensor, nn
 from fp8train.conversion.options import check_count
 from fp8train.dtensors import is_dtensor
 from fp8train.health import diagnosis, records
-from fp8train.health.journal import Journal, Track, to_host
-from fp8train.health.measure import statistics
-from fp8train.health.probe import Probe, new_token
+from fp8train.health.grouped_journal import GroupedJournal
+from fp8train.health.journal import to_host
+from fp8train.health.observers import attach_probes, detach_probes
 from fp8train.modules.base import fp8_weights
 from fp8train.recipes.base import ROLES
-from fp8train.scaling.caster import Caster
 
 _LAYERS_PER_WARNING = 5
 
@@ -85,9 +84,11 @@ class Monitor:
     Attributes:
         operands: The last sample: one dict per `layer`, `operand` and `copy`, with the keys
             `element`, `amax`, `scale`, `smallest`, `largest`, `clipped`, `flushed`, `snr_db`,
-            `casts`, `recasts` and `nonfinite`.
+            `casts`, `recasts` and `nonfinite`. A row of experts has the figures of the worst,
+            whose number is `expert`, and the recasts of `recast_expert`.
         first_nonfinite: None, or a dict with the `step`, `layers` and `operand` of the first inf
-            or NaN that a cast met. It is set at the next sample, or on closing.
+            or NaN that a cast met, and its `expert` if it has one. It is set at the next sample,
+            or on closing.
 
     Example:
         >>> import torch
@@ -108,15 +109,9 @@ class Monitor:
         layers = {name: weight.module for name, weight in weights.items()}
         if not layers:
             raise ValueError("the model has no Fp8Linear; call convert(model) first")
-        users: dict[Caster, tuple[str, list[str]]] = {}
         for name, weight in weights.items():
-            for role in ROLES:
-                caster = weight.caster(role)
-                if caster.observer is not None:
-                    raise ValueError(
-                        f"layer {name!r} is already monitored; close that monitor first"
-                    )
-                users.setdefault(caster, (role, []))[1].append(name)
+            if any(weight.caster(role).observer is not None for role in ROLES):
+                raise ValueError(f"layer {name!r} is already monitored; close that monitor first")
 
         self.operands: list[dict[str, Any]] = []
         self.first_nonfinite: dict[str, Any] | None = None
@@ -128,19 +123,10 @@ class Monitor:
         self._layers = layers
         self._recipes = {name: diagnosis.describe(layer.recipe) for name, layer in layers.items()}
         self._path = None if out is None else self._start_file(out)
-        self._journal = Journal()
+        self._journal = GroupedJournal()
         self._journal.sampling = every == 1
-
-        # Probes that share a token stay in order under a compiler. Forward and backward must not
-        # share one, so each weight, which may be cast in either pass, has a token of its own.
-        chains = {"input": new_token(), "grad": new_token()}
-        tracks: list[Track] = []
-        for caster, (role, names) in users.items():
-            chain = chains[role] if role in chains else new_token()
-            caster.observer = probe = Probe(caster, names, role, self._journal, chain)
-            tracks += probe.tracks
-        self._tracks = list(dict.fromkeys(tracks))
-        self._detach = weakref.finalize(self, _detach, list(layers.values()), self._journal)
+        self._tracks = attach_probes(weights, self._journal)
+        self._detach = weakref.finalize(self, detach_probes, list(layers.values()), self._journal)
 
     def _start_file(self, out: str | os.PathLike[str]) -> Path:
         if not isinstance(out, str | os.PathLike):
@@ -210,12 +196,13 @@ class Monitor:
         seen = self._journal.read()
         sighting = None
         if seen is not None:
-            where = {"layers": seen.track.layers, "operand": seen.track.operand}
+            where: dict[str, Any] = {"layers": seen.track.layers, "operand": seen.track.operand}
+            where |= {} if seen.expert is None else {"expert": seen.expert}
             sighting = {"step": seen.step, "order": seen.order, **where}
-        figures = [(track, _figures(track)) for track in self._tracks if track.casts]
+        figures = [(track, track.figures()) for track in self._tracks if track.casts]
         for track in self._tracks:
             track.clear()
-        rows = [{"layer": name, **row} for track, row in figures for name in track.layers]
+        rows = [{"layer": name, **own[0]} for track, own in figures for name in track.layers]
         values = to_host([loss for _, loss in self._losses])
         losses = [(at, float(value)) for (at, _), value in zip(self._losses, values, strict=True)]
         self._losses = []
@@ -230,7 +217,7 @@ class Monitor:
         self._since = None
         messages = self._write(record if closing else {**record, "operands": rows})
         if sighting is not None and self.first_nonfinite is None:
-            self.first_nonfinite = {key: sighting[key] for key in ("step", "layers", "operand")}
+            self.first_nonfinite = {key: value for key, value in sighting.items() if key != "order"}
             messages.append(diagnosis.trace(sighting))
         summary = {}
         if not closing:
@@ -239,7 +226,7 @@ class Monitor:
                 [(self._examiner.examine(r, self._step), r["layer"]) for r in rows]
             )
             messages += self._news_of(degraded) + self._news_of_conversion()
-            summary = _summary([row for _, row in figures], len(degraded))
+            summary = _summary([own for _, own in figures], len(degraded))
         for message in messages:
             warnings.warn(message, HealthWarning, stacklevel=3 if closing else 5)
         return summary
@@ -262,7 +249,8 @@ class Monitor:
             for name in new[:_LAYERS_PER_WARNING]
         ]
         if rest := new[_LAYERS_PER_WARNING:]:
-            lines.append(f"Also degraded: {', '.join(map(repr, rest))}.")
+            named = (f"{name!r}{diagnosis.aside(degraded[name].expert)}" for name in rest)
+            lines.append(f"Also degraded: {', '.join(named)}.")
         return ["\n".join(lines)] if lines else []
 
     def _news_of_conversion(self) -> list[str]:
@@ -278,13 +266,6 @@ class Monitor:
         return [f"Layers {', '.join(map(repr, lost))} {advice}."] if lost else []
 
 
-def _detach(layers: list[nn.Module], journal: Journal) -> None:
-    for layer in layers:
-        for caster in getattr(layer, "_casters", {}).values():
-            if isinstance(caster.observer, Probe) and caster.observer.journal is journal:
-                caster.observer = None
-
-
 def _as_vector(loss: Tensor | float) -> Tensor:
     if isinstance(loss, numbers.Real):
         return torch.tensor([float(loss)], dtype=torch.float32, device="cpu")
@@ -296,19 +277,6 @@ def _as_vector(loss: Tensor | float) -> Tensor:
     return local.to(torch.float32, copy=True).view(1)
 
 
-def _figures(track: Track) -> dict[str, Any]:
-    element = track.scheme.element
-    return {
-        "operand": track.operand,
-        "copy": track.copy,
-        "element": element,
-        **statistics(track.sums, element),
-        "casts": track.casts,
-        "recasts": track.recasts,
-        "nonfinite": track.nonfinite,
-    }
-
-
 def _degraded(findings: list[tuple[diagnosis.Finding, str]]) -> dict[str, diagnosis.Finding]:
     """Each degraded layer's worst finding, the worst layer first."""
     worst: dict[str, diagnosis.Finding] = {}
@@ -318,15 +286,15 @@ def _degraded(findings: list[tuple[diagnosis.Finding, str]]) -> dict[str, diagno
     return worst
 
 
-def _summary(rows: list[dict[str, Any]], degraded: int) -> dict[str, float]:
-    """The worst of each figure over all layers. The keys are the same at every sample."""
-    summary = {}
+def _summary(figures: list[list[dict[str, Any]]], degraded: int) -> dict[str, float]:
+    """The worst of each figure over all layers and experts. Every sample has the same keys."""
+    summary, rows = {}, [row for own in figures for row in own]
     for role in ROLES:
         for metric, worst in (("amax", max), ("clipped", max), ("flushed", max), ("snr_db", min)):
             values = [r[metric] for r in rows if r["operand"] == role and r[metric] is not None]
             summary[f"fp8/{role}/{metric}"] = worst(values, default=math.nan)
     casts, recasts, nonfinite = (
-        sum(row[key] for row in rows) for key in ("casts", "recasts", "nonfinite")
+        sum(own[0][key] for own in figures) for key in ("casts", "recasts", "nonfinite")
     )
     summary["fp8/recast_rate"] = recasts / max(casts, 1)
     summary["fp8/nonfinite_casts"] = float(nonfinite)

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,8 +16,11 @@ from fp8train.kernels.interface import Cast, Delayed, Producer
 from fp8train.kernels.reference.producers import produce
 from fp8train.scaling.caster import Caster
 
-_probes: "weakref.WeakValueDictionary[int, Probe]" = weakref.WeakValueDictionary()
+probes: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
+
+T = TypeVar("T", bound=Track)
+Q = TypeVar("Q", bound=QuantizedTensor)
 
 
 def new_token(value: int = 0) -> Tensor:
@@ -24,7 +28,7 @@ def new_token(value: int = 0) -> Tensor:
         return torch.tensor([value], dtype=torch.int64, device="cpu")
 
 
-class Probe:
+class Probe(Generic[T]):
     """Watches one caster.
 
     A compiler sees one opaque operator, whose arguments are all tensors: `key` says which probe it
@@ -34,16 +38,52 @@ class Probe:
     """
 
     def __init__(
+        self, caster: Caster, tracks: tuple[T, T], journal: Journal, chain: Tensor
+    ) -> None:
+        """`tracks` are those of the rowwise and the columnwise copy, and may be one."""
+        self.tracks, self.journal, self.chain = tracks, journal, chain
+        self.schemes = (caster.rowwise, caster.columnwise)
+        key = next(_keys)
+        probes[key], self.key = self, new_token(key)
+
+    def _fresh(self, copies: Sequence[Q | None]) -> list[tuple[T, Q, bool]]:
+        """The copies that tell something new, and whether each is the transpose.
+
+        A copy made during backward, of a kind that forward has made, is a checkpoint's
+        recomputation. Reentrant checkpoints make the columnwise copy only then, so that one counts.
+        """
+        seen, in_backward = self.journal.seen_in_forward, torch._C._current_graph_task_id() != -1
+        fresh: list[tuple[T, Q, bool]] = []
+        for track, q, transposed in zip(self.tracks, copies, (False, True), strict=True):
+            if q is None or (in_backward and track in seen) or (fresh and fresh[0][0] is track):
+                continue
+            if not in_backward:
+                seen.add(track)
+            fresh.append((track, q, transposed))
+        return fresh
+
+
+def copies_are_alike(caster: Caster) -> bool:
+    """Whether the columnwise copy is the rowwise one, transposed."""
+    return caster.rowwise.transposable and caster.rowwise == caster.columnwise
+
+
+def flatten_copies(copies: Sequence[QuantizedTensor | None]) -> list[Tensor | None]:
+    """Three tensors for each copy, as the operators take them."""
+    parts: list[Tensor | None] = []
+    for q in copies:
+        parts += [None, None, None] if q is None else [q.data, q.scales, q.global_gain]
+    return parts
+
+
+class DenseProbe(Probe[Track]):
+    def __init__(
         self, caster: Caster, layers: list[str], operand: str, journal: Journal, chain: Tensor
     ) -> None:
-        self.journal, self.chain = journal, chain
-        self.schemes = (caster.rowwise, caster.columnwise)
-        rowwise = Track(layers, operand, "rowwise", caster.rowwise)
-        alike = caster.rowwise.transposable and caster.rowwise == caster.columnwise
-        columnwise = rowwise if alike else Track(layers, operand, "columnwise", caster.columnwise)
-        self.tracks = (rowwise, columnwise)
-        key = next(_keys)
-        _probes[key], self.key = self, new_token(key)
+        rowwise = columnwise = Track(layers, operand, "rowwise", caster.rowwise)
+        if not copies_are_alike(caster):
+            columnwise = Track(layers, operand, "columnwise", caster.columnwise)
+        super().__init__(caster, (rowwise, columnwise), journal, chain)
 
     def __call__(
         self, x: Tensor, producer: Producer | None, cast: Cast, delayed: Delayed | None
@@ -53,9 +93,7 @@ class Probe:
         if not dispatch.is_traced(x):
             self.observe(x, producer, copies, frozen)
             return
-        parts: list[Tensor | None] = []
-        for q in copies:
-            parts += [None, None, None] if q is None else [q.data, q.scales, q.global_gain]
+        parts = flatten_copies(copies)
         kind, tensors = ("", ()) if producer is None else (producer.kind, producer.tensors)
         torch.ops.fp8train.observe(self.chain, self.key, x, parts, frozen, kind, list(tensors))
 
@@ -84,24 +122,6 @@ class Probe:
                 for sums in measure(source, q, transposed):
                     journal.note_sums(track, sums)
 
-    def _fresh(
-        self, copies: Sequence[QuantizedTensor | None]
-    ) -> list[tuple[Track, QuantizedTensor, bool]]:
-        """The copies that tell something new, and whether each is the transpose.
-
-        A copy made during backward, of a kind that forward has made, is a checkpoint's
-        recomputation. Reentrant checkpoints make the columnwise copy only then, so that one counts.
-        """
-        seen, in_backward = self.journal.seen_in_forward, torch._C._current_graph_task_id() != -1
-        fresh: list[tuple[Track, QuantizedTensor, bool]] = []
-        for track, q, transposed in zip(self.tracks, copies, (False, True), strict=True):
-            if q is None or (in_backward and track in seen) or (fresh and fresh[0][0] is track):
-                continue
-            if not in_backward:
-                seen.add(track)
-            fresh.append((track, q, transposed))
-        return fresh
-
 
 # A CUDA graph would replay the launches without the Python around them.
 @torch.library.custom_op(
@@ -116,7 +136,7 @@ def _observe(
     producer: str,
     producer_tensors: Sequence[Tensor | None],
 ) -> None:
-    probe = _probes.get(int(key))
+    probe = probes.get(int(key))
     if probe is None:  # closed between forward and backward
         return
     rows, cols = x.shape

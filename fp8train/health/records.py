@@ -83,7 +83,11 @@ def _is_sound(record: Any) -> bool:
 
 
 def _is_sighting(seen: Any) -> bool:
-    return _are(int, seen["step"], seen["order"]) and _are(str, seen["operand"], *seen["layers"])
+    return (
+        _are(int, seen["step"], seen["order"])
+        and _are(str, seen["operand"], *seen["layers"])
+        and _is_expert(seen.get("expert"))
+    )
 
 
 def _is_row(row: Any) -> bool:
@@ -93,7 +97,13 @@ def _is_row(row: Any) -> bool:
         and row["element"] in LARGEST
         and _are(int, row["casts"], row["recasts"])
         and all(_is_figure(row[name]) for name in FIGURES)
+        and _is_expert(row.get("expert"))
+        and _is_expert(row.get("recast_expert"))
     )
+
+
+def _is_expert(value: Any) -> bool:
+    return value is None or _are(int, value)
 
 
 def _are(kind: type, *values: Any) -> bool:

@@ -41,9 +41,11 @@ def write_report(run_dirs: Sequence[Path], out: Path) -> list[Run]:
 def _section(run: Run) -> dict[str, Any]:
     ranking = run.ranking()
     degraded = [layer for layer in ranking if run.worst[layer][0].degraded]
+    # The weights of an experts module share one recipe, and the last of their patterns wins.
+    by_urgency = sorted(degraded, key=lambda layer: run.worst[layer][0].metric != "recasts")
     better = {
         layer: diagnosis.better_recipe(run.recipes.get(layer, {}), run.worst[layer][0].metric)
-        for layer in degraded
+        for layer in by_urgency
     }
     overrides = {layer: recipe for layer, recipe in better.items() if recipe is not None}
     excluded = [layer for layer in degraded if layer not in overrides]
