@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from fp8train.bench.timing import Row, Shape, baseline, compare
 from fp8train.doctor.gemm_checks import quantized
 from fp8train.formats import QuantizedTensor
 from fp8train.kernels import backends, choice, cublas
-from fp8train.kernels.interface import Epilogue
+from fp8train.kernels.interface import Backend, Epilogue
 from fp8train.recipes import Recipe, resolve
 
 
@@ -29,22 +30,37 @@ def layer_gemms(device_name: str, shape: Shape, recipe_name: str) -> list[Row]:
     return [_gemm(device, recipe, *product) for product in products]
 
 
-def _gemm(
-    device: torch.device, recipe: Recipe, gemm: str, shape: Shape, out_dtype: torch.dtype
-) -> Row:
+def dense_operands(
+    device: torch.device, recipe: Recipe, gemm: str, shape: Shape
+) -> tuple[Tensor, Tensor, QuantizedTensor, QuantizedTensor]:
+    """Two random matrices, and their casts."""
     schemes = {
         "forward": (recipe.scheme("input"), recipe.scheme("weight")),
         "grad_input": (recipe.scheme("grad"), recipe.columnwise_scheme("weight")),
         "grad_weight": (recipe.columnwise_scheme("grad"), recipe.columnwise_scheme("input")),
     }[gemm]
-    (plain, dtype), on_gpu = baseline(device), device.type == "cuda"
+    dtype = baseline(device)[1]
     x, w = (torch.randn(rows, shape[1], device=device, dtype=dtype) for rows in shape[::2])
     # Only a transposed copy can be rotated, and the GEMM does not know whether it was.
     first, second = (dataclasses.replace(scheme, hadamard=False) for scheme in schemes)
-    a, b = quantized(x, first, "auto"), quantized(w, second, "auto")
+    return x, w, quantized(x, first, "auto"), quantized(w, second, "auto")
+
+
+def own_backend(device: torch.device) -> Backend:
+    """Named, so that a tuned table cannot put cuBLAS in place of our kernels."""
+    return backends.resolve("triton" if device.type == "cuda" else "reference", device)
+
+
+def teraflops(shape: Shape, seconds: float) -> str:
+    return f"{2 * shape[0] * shape[1] * shape[2] / seconds / 1e12:.4g} TFLOPS"
+
+
+def _gemm(
+    device: torch.device, recipe: Recipe, gemm: str, shape: Shape, out_dtype: torch.dtype
+) -> Row:
+    (plain, dtype), on_gpu, ours = baseline(device), device.type == "cuda", own_backend(device)
+    x, w, a, b = dense_operands(device, recipe, gemm, shape)
     arguments = (a, b, recipe.promotion_interval(gemm), Epilogue(out_dtype=out_dtype))
-    # Named, so that a tuned table cannot put cuBLAS on both sides.
-    ours = backends.resolve("triton" if on_gpu else "reference", device)
     contenders: dict[str, Callable[[], object]]
     contenders = {"ours": functools.partial(ours.matmul, *arguments), plain: lambda: x @ w.t()}
     notes = [_choices(*arguments) if on_gpu else "emulated"]
@@ -54,7 +70,7 @@ def _gemm(
         except (RuntimeError, ValueError) as error:
             notes.append(f"no torch._scaled_mm: {str(error).splitlines()[0]}")
     seconds = compare(contenders, device, graphed=True)
-    notes.insert(0, f"{2 * shape[0] * shape[1] * shape[2] / seconds['ours'] / 1e12:.4g} TFLOPS")
+    notes.insert(0, teraflops(shape, seconds["ours"]))
     case = f"GEMM {recipe.name} {gemm}{', fp32' * (out_dtype != dtype)}"
     return {"case": case, "shape": shape, "seconds": seconds, "note": "; ".join(notes)}
 

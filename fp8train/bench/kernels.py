@@ -43,17 +43,24 @@ def cast(device_name: str, shape: Shape, recipe_name: str) -> list[Row]:
 
 
 def _cast(device: torch.device, shape: Shape, recipe: Recipe, role: str) -> Row:
-    """To both copies, with a gradient's sum. A scheme that must read twice gets both reads."""
+    """To both copies, with a gradient's sum."""
     dtype = torch.float32 if role == "weight" else baseline(device)[1]
     x = torch.randn(shape[:2], device=device, dtype=dtype)
     schemes = (recipe.scheme(role), recipe.columnwise_scheme(role))
     delayed, counter = None, new_counter(recipe, role, 0, device)
     if (slot := new_slot(recipe, role, device)) and recipe.delay:
         delayed = Delayed(slot.gain.fill_(slot.target / 8), slot.pending, recipe.delay.guard_window)
-    reads = 2 if delayed is None and not schemes[0].block_cols else 1
     backend, sums = backends.resolve("auto", device), dtype if role == "grad" else None
     call = functools.partial(backend.cast, x, *schemes, delayed, counter, sums, None)
-    row = _beside_copy(f"cast {recipe.name}{CASTS[role]}", call, [x] * reads)
+    return cast_beside_copy(f"cast {recipe.name}{CASTS[role]}", call, [x], recipe, role)
+
+
+def cast_beside_copy(
+    case: str, call: Callable[[], object], read: list[Any], recipe: Recipe, role: str
+) -> Row:
+    """A scheme that must read twice gets both reads."""
+    reads = 2 if recipe.delay is None and not recipe.scheme(role).block_cols else 1
+    row = _beside_copy(case, call, read * reads)
     return {**row, "note": row["note"] + " counting both reads" * (reads - 1)}
 
 

@@ -1,4 +1,4 @@
-"""Forward plus backward of a layer, and the training step of a Llama block."""
+"""Forward plus backward of a layer and of experts, and the training step of a Llama block."""
 
 import copy
 import importlib.util
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fp8train.bench.mixtures import Mixture, Routed, has_transformers
 from fp8train.bench.timing import Row, Shape, baseline, compare
 from fp8train.conversion.convert import convert
 from fp8train.demo.model import MLP
@@ -77,6 +78,21 @@ def beside_torchao(device_name: str, shape: Shape) -> list[Row]:
     if device.type == "cuda":
         peer = torch.compile(peer, dynamic=False)
     models = {"ours": converted(plain, "delayed", x, grad), "torchao": peer}
+    steps = {name: forward_backward(model, x, grad) for name, model in models.items()}
+    return [{**row, "seconds": compare(steps, device)}]
+
+
+def experts(device_name: str, mixture: Mixture, recipe: str) -> list[Row]:
+    """Sorting, both projections and the weighted sum, eagerly, beside transformers' own."""
+    row: Row = {"case": f"experts {recipe}", "shape": tuple(mixture)}
+    if not has_transformers():
+        return [{**row, "note": "transformers is not installed"}]
+    device = torch.device(device_name)
+    name, dtype = baseline(device)
+    plain = Routed(mixture, device, dtype)
+    x, grad = torch.randn(2, mixture.tokens, mixture.hidden, device=device, dtype=dtype)
+    x = x.detach().requires_grad_()
+    models = {"ours": converted(plain, recipe, x, grad), f"{name} grouped_mm": plain}
     steps = {name: forward_backward(model, x, grad) for name, model in models.items()}
     return [{**row, "seconds": compare(steps, device)}]
 

@@ -1,14 +1,17 @@
-"""The bytes that a Hugging Face Llama block saves for backward, counted by storage."""
+"""The bytes that Hugging Face's Llama block and experts save for backward, counted by storage."""
 
-import importlib.util
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fp8train.bench.mixtures import MODELS, Mixture, has_transformers, plain_experts, route
 from fp8train.bench.timing import Row
 from fp8train.conversion.convert import convert
 from fp8train.recipes import DelayedScaling
+from fp8train.recipes.names import RECIPES
+
+_META = torch.device("meta")
 
 
 class Saved(NamedTuple):
@@ -18,15 +21,15 @@ class Saved(NamedTuple):
 
 def saved_bytes(module: nn.Module, *args: Tensor, **kwargs: object) -> int:
     """Parameters are there anyway, so they do not count."""
-    storages: dict[int, torch.UntypedStorage] = {}
+    storages: dict[int, torch.UntypedStorage] = {}  # by identity: on `meta` all addresses are 0
 
     def pack(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        storages[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         module(*args, **kwargs)
-    held = {parameter.untyped_storage().data_ptr() for parameter in module.parameters()}
+    held = {parameter.untyped_storage()._cdata for parameter in module.parameters()}
     return sum(storage.nbytes() for address, storage in storages.items() if address not in held)
 
 
@@ -56,8 +59,33 @@ def llama_block(recipe: DelayedScaling | None, fuse: bool = False, width: int = 
     return Saved((many - few) / 32, (2 * few - many) / parameters)
 
 
+def experts_activations(mixture: Mixture, recipe: str | None) -> int:
+    """In bf16, on `meta`. Padding counts. Weights do not: they are cast again in backward."""
+    experts = plain_experts(mixture, _META, torch.bfloat16)
+    if recipe is not None:
+        convert(experts, {"name": recipe, "recompute_weight": True})
+    x = torch.zeros(mixture.tokens, mixture.hidden, dtype=torch.bfloat16, device=_META)
+    ids, weights = route(mixture, _META)
+    return saved_bytes(experts, x.requires_grad_(), ids, weights.bfloat16().requires_grad_())
+
+
+def experts_costs() -> list[Row]:
+    if not has_transformers():
+        return [{"case": "saved by experts", "note": "transformers is not installed"}]
+    plain = {name: experts_activations(mixture, None) for name, mixture in MODELS.items()}
+    return [
+        {
+            "case": f"saved by {recipe} experts, {name}",
+            "shape": tuple(mixture),
+            "bytes": {"ours": experts_activations(mixture, recipe), "bf16 grouped_mm": plain[name]},
+        }
+        for recipe in RECIPES
+        for name, mixture in MODELS.items()
+    ]
+
+
 def costs() -> list[Row]:
-    if importlib.util.find_spec("transformers") is None:
+    if not has_transformers():
         return [{"case": "saved activations", "note": "transformers is not installed"}]
     plain, ours = llama_block(None), llama_block(DelayedScaling())
     lean = llama_block(DelayedScaling(recompute_weight=True), fuse=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fp8train.bench.kernels import CASTS
+from fp8train.bench.mixtures import MODELS, TINY
 from fp8train.bench.timing import Row, Shape
 from fp8train.doctor import machine, stub_library
 from fp8train.doctor.plans import select
@@ -26,7 +27,7 @@ CPU_SHAPES: list[Shape] = [(1024, 512, 512)]
 class Target(NamedTuple):
     case: str
     peer: str
-    least: float  # for the peer's time over ours
+    least: float  # for the peer's time, or bytes, over ours
 
 
 _GEMM_TARGETS = {"delayed": 0.97, "rowwise": 0.97, "blockwise": 0.95}
@@ -45,7 +46,12 @@ TARGETS = (
     Target("layer delayed", "torchao", 1.1),
     Target("Llama block step", "bf16", 1.3),
     Target("host time, forward plus backward", "nn.Linear", 1 / 5),
+    *(Target(f"grouped GEMM {r} {gemm}", "dense", 0.85) for r in _GEMM_TARGETS for gemm in GEMMS),
+    Target("experts delayed", "bf16 grouped_mm", 1.4),
+    *(Target(f"saved by delayed experts, {name}", "bf16 grouped_mm", 1 / 0.6) for name in MODELS),
 )
+# These run on the stand-in for the CUDA driver.
+_STUBBED = {"host": "host:costs", "experts launches": "host:experts_costs"}
 # `--only` also knows the GEMMs by their kind of scales.
 _ALIASES = {
     "GEMM tensor fast": "GEMM delayed",
@@ -63,7 +69,9 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
     shapes = shapes or (LLAMA_SHAPES if device == "cuda" else CPU_SHAPES)
     inputs = list({shape[:2]: shape for shape in shapes}.values())
 
-    def each(name: str, function: str, sizes: Sequence[Shape], *rest: str) -> list[Job]:
+    mixtures = [] if not whole else list(MODELS.values()) if device == "cuda" else [TINY]
+
+    def each(name: str, function: str, sizes: Sequence[tuple[int, ...]], *rest: str) -> list[Job]:
         return [Job(name, f"fp8train.bench.{function}", (device, size, *rest)) for size in sizes]
 
     def gemms(*recipes: str) -> list[Job]:
@@ -72,16 +80,26 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
     def casts(*recipes: str) -> list[Job]:
         return [j for r in recipes for j in each(f"cast {r}", "kernels:cast", inputs, r)]
 
+    def grouped(name: str, function: str, *recipes: str) -> list[Job]:
+        return [j for r in recipes for j in each(f"{name} {r}", function, mixtures, r)]
+
     default, *others = RECIPES
     listed = each(f"layer {default}", "layers:layer", shapes, default)
-    listed += gemms(default) + casts(default) + gemms("rowwise", "blockwise") + casts(*others)
+    listed += gemms(default) + casts(default)
+    listed += grouped("experts", "layers:experts", default)
+    listed += grouped("grouped GEMM", "grouped:gemms", default)
+    listed += grouped("grouped cast", "grouped:casts", default)
+    listed += gemms("rowwise", "blockwise") + casts(*others)
+    listed += grouped("grouped GEMM", "grouped:gemms", "rowwise", "blockwise")
+    if whole:
+        listed.append(Job("experts memory", "fp8train.bench.memory:experts_costs"))
     # These wait for torch.compile.
     listed += each("layer beside torchao", "layers:beside_torchao", shapes)
     if whole:
         size = (4, 4096, 4096) if device == "cuda" else (2, 128, 512)
         listed.append(Job("Llama block", "fp8train.bench.layers:block", (device, *size)))
         if machine.version("triton"):
-            listed.append(Job("host", "fp8train.bench.host:costs"))
+            listed += [Job(name, f"fp8train.bench.{run}") for name, run in _STUBBED.items()]
     listed += gemms("mxfp8", "nvfp4")
     for recipe in others:
         listed += each(f"layer {recipe}", "layers:layer", shapes, recipe)
@@ -91,6 +109,9 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
         for name in ("swizzle", "transpose", "norm", "swiglu", "update"):
             listed += each(name, f"kernels:{name}", inputs[-1:])
         listed.append(Job("memory", "fp8train.bench.memory:costs"))
+    listed += grouped("grouped cast", "grouped:casts", *others)
+    listed += grouped("grouped GEMM", "grouped:gemms", "mxfp8", "nvfp4")
+    listed += grouped("experts", "layers:experts", *others)
     return listed
 
 
@@ -101,7 +122,7 @@ def run(shapes: Sequence[Shape] | None, only: str | None, seconds: float) -> Ite
     chosen = []
     for job in (job for job in listed if job.name in names):
         try:
-            stubbed = job.name == "host"
+            stubbed = job.name in _STUBBED
             chosen.append(job._replace(environment=stub_library.environment()) if stubbed else job)
         except (RuntimeError, OSError, subprocess.CalledProcessError) as unbuilt:
             yield {"case": job.name, "error": str(unbuilt)}
@@ -115,9 +136,8 @@ def run(shapes: Sequence[Shape] | None, only: str | None, seconds: float) -> Ite
 def score(rows: Sequence[Row]) -> Iterator[tuple[Target, float | None, int]]:
     """Each target's geometric mean, if any row has it, and the number of rows behind that."""
     for target in TARGETS:
-        ratios = [
-            row["seconds"][target.peer] / row["seconds"]["ours"]
-            for row in rows
-            if row["case"] == target.case and target.peer in row.get("seconds", ())
-        ]
+        own = (
+            row.get("seconds") or row.get("bytes", {}) for row in rows if row["case"] == target.case
+        )
+        ratios = [costs[target.peer] / costs["ours"] for costs in own if target.peer in costs]
         yield target, statistics.geometric_mean(ratios) if ratios else None, len(ratios)

@@ -10,7 +10,7 @@ import torch
 Shape = tuple[int, int, int]  # tokens M, inputs K, outputs N
 Contenders = Mapping[str, Callable[[], object]]
 # A timing has "case", "seconds" (per contender, "ours" first) and maybe "shape" and "note". A
-# count has "case", "value" and "unit".
+# count has "case", "value" and "unit". A size has "bytes" in place of "seconds".
 Row = dict[str, Any]
 
 _ROUNDS = 7

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     write_json(args.json, record)
     scored = machine.device().type == "cuda" and not (args.shape or args.tune)
     heading = (
-        f"{'case':34}{'shape':18}{'ours':>12}  speed beside each peer (above 1: ours is faster)"
+        f"{'case':42}{'shape':22}{'ours':>12}  speed beside each peer (above 1: ours is faster)"
     )
     print("" if args.tune else f"\n{heading}")
     for row in stream:
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         for target, mean, count in suite.score(rows):
             result = "not measured" if mean is None else f"{mean:.2f}× over {count} rows"
             missed = "  MISSED" if mean is not None and mean < target.least else ""
-            print(f"  {target.case} ≥ {target.least}× {target.peer}: {result}{missed}")
+            print(f"  {target.case} ≥ {target.least:.3g}× {target.peer}: {result}{missed}")
     return 1 if any("error" in row for row in rows) else 0
 
 
@@ -78,8 +78,13 @@ def _line(row: Row) -> str:
         own = peers.pop("ours")
         ours = f"{own * 1e3:.3f} ms"
         parts = [*(f"{seconds / own:.2f}× {peer}" for peer, seconds in peers.items()), *parts]
+    elif "bytes" in row:
+        peers = dict(row["bytes"])
+        own = peers.pop("ours")
+        ours = f"{own / 2**20:.0f} MiB"
+        parts = [f"{own / size:.3f} times the bytes of {peer}" for peer, size in peers.items()]
     shape = ",".join(map(str, row.get("shape", ())))
-    return f"{row['case']:34}{shape:18}{ours:>12}  {', '.join(filter(None, parts))}".rstrip()
+    return f"{row['case']:42}{shape:22}{ours:>12}  {', '.join(filter(None, parts))}".rstrip()
 
 
 def _tuning_line(row: Row) -> str:

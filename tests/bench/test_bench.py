@@ -25,7 +25,8 @@ def test_bench_times_a_shape_beside_its_peers(tmp_path, capsys):
     assert all(min(row["seconds"].values()) > 0 and len(row["seconds"]) > 1 for row in rows)
     cases = {row["case"] for row in rows}
     assert cases >= {f"{kind} {recipe}" for kind in ("cast", "layer") for recipe in RECIPES}
-    assert cases >= {t.case for t in suite.TARGETS if t.peer == "copy" or t.case.endswith("_input")}
+    dense = [t for t in suite.TARGETS if not t.case.startswith("grouped")]
+    assert cases >= {t.case for t in dense if t.peer == "copy" or t.case.endswith("_input")}
     assert any("torchao" in row["seconds"] for row in rows)
     assert "× torchao" in capsys.readouterr().out
 
@@ -118,14 +119,15 @@ def test_launch_counts_even_beside_a_real_driver(real_driver):
     assert set(rows[-1]["seconds"]) == {"ours", "nn.Linear"}
 
 
-def test_without_a_c_compiler_only_the_host_row_is_lost(monkeypatch):
+def test_without_a_c_compiler_only_the_host_rows_are_lost(monkeypatch):
     monkeypatch.setattr(suite.stub_library, "folder", suite.stub_library.folder.__wrapped__)
     monkeypatch.setenv("CC", "/no/such/compiler")
     monkeypatch.setattr(
         suite, "run_jobs", lambda jobs, **_: [(j, [{"case": j.name}], None) for j in jobs]
     )
     rows = list(suite.run(None, None, 1))
-    assert [row["case"] for row in rows if "error" in row] == ["host"] and len(rows) > 20
+    assert [row["case"] for row in rows if "error" in row] == ["host", "experts launches"]
+    assert len(rows) > 20
 
 
 def test_only_takes_the_kinds_of_scales_too(monkeypatch):

@@ -1,6 +1,7 @@
 """Health of grouped layers. The oracle is one expert's rows through a dense layer."""
 
 import copy
+import functools
 import math
 import re
 import warnings
@@ -18,8 +19,9 @@ from fp8train.health import HealthWarning, compare_recipes, grouped_measure, mea
 from fp8train.health.diagnosis import Examiner, worst_figure
 from fp8train.health.report import write_report
 from fp8train.health.report.runs import load_runs
+from fp8train.modules.experts import run_experts
 from fp8train.recipes import NVFP4, DelayedScaling
-from tests.experts_support import EXPERTS, experts_of, mixture, results, routed
+from tests.experts_support import EXPERTS, by_loop, experts_of, mixture, results, routed
 from tests.health.helpers import by_key, read_records
 from tests.health.test_monitoring import Calls
 from tests.support import RECIPES, assert_same_state
@@ -318,7 +320,8 @@ def test_monitoring_changes_no_bit_and_checkpointing_no_figure(reentrant):
 def test_one_graph_sees_what_eager_sees():
     torch._dynamo.reset()
     compiler = CompileCounterWithBackend("aot_eager")
-    _, rows = train_experts("nvfp4", lambda m: torch.compile(m, fullgraph=True, backend=compiler))
+    compiled = torch.compile(run_experts, fullgraph=True, backend=compiler)
+    _, rows = train_experts("nvfp4", lambda module: functools.partial(compiled, module))
     assert compiler.frame_count == 1 and rows == train_experts("nvfp4")[1]
 
 
@@ -388,7 +391,8 @@ def test_a_comparison_of_experts_has_the_error_that_training_has(kind):
     recipe = {"name": "rowwise", "high_precision": ["forward", "grad_input"]}
     converted = copy.deepcopy(module)
     convert(converted, recipe)
-    exact, got = (results(m, x, ids, weights, grad) for m in (module, converted))
+    exact = results(module, x, ids, weights, grad, functools.partial(by_loop, module))
+    got = results(converted, x, ids, weights, grad)
     comparison = compare_recipes(
         module, (x, ids, weights), loss=lambda m, batch: (m(*batch) * grad).sum(), recipes=[recipe]
     )
