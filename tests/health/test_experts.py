@@ -19,7 +19,6 @@ from fp8train.health import HealthWarning, compare_recipes, grouped_measure, mea
 from fp8train.health.diagnosis import Examiner, worst_figure
 from fp8train.health.report import write_report
 from fp8train.health.report.runs import load_runs
-from fp8train.modules.experts import run_experts
 from fp8train.recipes import NVFP4, DelayedScaling
 from tests.experts_support import EXPERTS, by_loop, experts_of, mixture, results, routed
 from tests.health.helpers import by_key, read_records
@@ -320,8 +319,7 @@ def test_monitoring_changes_no_bit_and_checkpointing_no_figure(reentrant):
 def test_one_graph_sees_what_eager_sees():
     torch._dynamo.reset()
     compiler = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(run_experts, fullgraph=True, backend=compiler)
-    _, rows = train_experts("nvfp4", lambda module: functools.partial(compiled, module))
+    _, rows = train_experts("nvfp4", lambda m: torch.compile(m, fullgraph=True, backend=compiler))
     assert compiler.frame_count == 1 and rows == train_experts("nvfp4")[1]
 
 
