@@ -23,7 +23,7 @@ from fp8train.recipes import NVFP4, DelayedScaling
 from tests.experts_support import EXPERTS, by_loop, experts_of, mixture, results, routed
 from tests.health.helpers import by_key, read_records
 from tests.health.test_monitoring import Calls
-from tests.support import RECIPES, assert_same_state
+from tests.support import DEVICE, RECIPES, assert_same_state
 
 strict = pytest.mark.filterwarnings("error::fp8train.health.HealthWarning")
 quiet = pytest.mark.filterwarnings("ignore::fp8train.health.HealthWarning")
@@ -237,6 +237,32 @@ def test_the_first_non_finite_value_is_traced_to_its_expert(recipe, only_columnw
         watcher, summary = run(layer, steps)
     assert watcher.first_nonfinite == {"step": 2, "layers": [""], "operand": "input", "expert": 3}
     assert summary["fp8/nonfinite_casts"] == 1
+
+
+def test_a_cached_weight_counts_once_a_later_call_routes_to_its_expert():
+    layer = Fp8GroupedLinear(3, 16, 16, recipe=DelayedScaling(cache_weight=True))
+    layer.weight.data[1, 2, 3] = math.nan
+    text = r"weight of layer '' \(expert 1\), at step 1"
+    with pytest.warns(HealthWarning, match=text), monitor(layer) as watcher:
+        for counts in ([4, 0, 0], [2, 2, 0]):
+            layer(torch.randn(4, 16), torch.tensor(counts))
+        watcher.step()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
+def test_the_triton_backend_leaves_the_same_traces(recipe):
+    pytest.importorskip("triton")
+    x, counts, found = torch.randn(24, 16, device=DEVICE), [3, 0, 17], []
+    x[5, 1] = math.inf
+    for backend in ("reference", "triton"):
+        torch.manual_seed(0)
+        layer = Fp8GroupedLinear(3, 16, 16, device=DEVICE, recipe=recipe, backend=backend)
+        with pytest.warns(HealthWarning, match="expert 2"), monitor(layer, every=1) as watcher:
+            layer(x, torch.tensor(counts, device=DEVICE))
+            watcher.step()
+        found.append(watcher.operands)
+    assert all(ours == pytest.approx(theirs) for ours, theirs in zip(*found, strict=True))
 
 
 def test_a_rank_names_its_experts_by_their_numbers_in_the_model():
