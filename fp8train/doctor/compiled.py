@@ -8,6 +8,7 @@ import torch
 
 from fp8train.doctor import sass
 from fp8train.doctor.gemm_checks import CHUNK, Matmul, specialized_entry, with_entry
+from fp8train.doctor.grouped_gemm_launches import grouped_gemms
 from fp8train.doctor.machine_code import MachineCode, disassemble
 from fp8train.doctor.stub_driver import compiling_for
 from fp8train.formats import QuantizedTensor, Scheme
@@ -155,7 +156,7 @@ def _gemms(arch: int) -> Iterator[tuple[str, Launch]]:
 @functools.cache
 def launches(target: str) -> dict[str, Launch]:
     arch = TARGETS[target].arch
-    return dict([*_gemms(arch), *_casts(arch)])
+    return dict([*_gemms(arch), *grouped_gemms(arch), *_casts(arch)])
 
 
 def _instructions_per_element(kernel: Any, code: MachineCode) -> float | None:

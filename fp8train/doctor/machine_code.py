@@ -33,6 +33,7 @@ _SIGNS = {
 # Features that no pattern shows, and the fault that their absence is.
 _ABSENCES = {
     "MMAs in flight": "the tensor cores drain in every step",
+    "loads run ahead": "its loads wait for each tile or step to begin",
     "wide shared stores": "it stores single bytes to shared memory",
 }
 
@@ -49,6 +50,8 @@ class MachineCode:
     def has(self, feature: str, arch: int) -> bool:
         if feature == "MMAs in flight":
             return not sass.drains_in_every_step(sass.parse(self.text))
+        if feature == "loads run ahead":
+            return sass.fetches_before_any_loop(sass.parse(self.text))
         if feature == "wide shared stores":
             return re.search(r"\bSTS\.[US]8\b", self.text) is None
         signs = _SIGNS[feature]

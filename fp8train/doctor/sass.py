@@ -49,6 +49,20 @@ def drains_in_every_step(code: Sequence[Instruction]) -> bool:
     return not any(returns(index) for index, one in enumerate(code) if "GMMA" in one.opcode)
 
 
+def fetches_before_any_loop(code: Sequence[Instruction]) -> bool:
+    """Whether TMA starts outside every loop, as it does if one pipeline runs through all tiles."""
+    end = max(index for index, one in enumerate(code) if one.opcode == "EXIT")
+    first = next((one.address for one in code if one.opcode.startswith("UTMALDG")), None)
+    product = next((one.address for one in code if "MMA" in one.opcode), None)
+    if first is None or product is None:
+        return False
+    # A loop that holds no MMA only repeats the fetch's own instruction, or a wait.
+    return not any(
+        one.target is not None and one.target <= first and one.address >= product
+        for one in code[:end]
+    )
+
+
 def instructions_per_tile(code: Sequence[Instruction]) -> int:
     """What each thread issues for one tile: the longest loop that loads, or else the whole kernel.
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8train.formats import QuantizedTensor, Scheme
+from fp8train.formats.grouped import GROUP_ROWS, GroupedTensor
 from fp8train.formats.scheme import ceil_div
 from fp8train.kernels import cublas, tiles
 from fp8train.kernels.bounds import PROMOTION_DEPTH
@@ -123,6 +124,34 @@ def choose(fields: tuple, target: Target, with_cublas: bool = False) -> Choice:
     return choice
 
 
+def describe_grouped(
+    a: GroupedTensor, b: GroupedTensor, promote_every: int, cols: int, out_dtype: torch.dtype
+) -> tuple:
+    """The fields of a `Product` that stands for one group's, of any size that the routing gives."""
+    # A ragged reduction may always be longer than the interval of promotion.
+    depth = promote_every + GROUP_ROWS if a.across else a.data.shape[1]
+    keys = a.scheme.key, b.scheme.key
+    return GROUP_ROWS, depth, cols, *keys, promote_every, out_dtype, None, False, "strided"
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_grouped(fields: tuple, across: bool, target: Target) -> Choice:
+    """The large tile, cut so that it spans no two groups. `across` is as the second operand's.
+
+    Neither the rows nor the number of groups has a say, so a change in them compiles nothing.
+    """
+    product = Product(*fields)
+    family = family_of(product, target.arch)
+    tile = tiles.families(target.arch)[family]["large"].tile
+    run = GROUP_ROWS // 2 if family == "nvfp4" else GROUP_ROWS
+    k = min(tile.k, run) if across else tile.k
+    # Shorter steps get more stages, so that as many bytes are in flight.
+    tile = tile._replace(m=min(tile.m, GROUP_ROWS), k=k, stages=tile.stages * tile.k // k)
+    choice = from_entry(product, target, "large", Entry(tile))
+    _log.debug("groups of %s: %s", product, choice)
+    return choice
+
+
 def usual_family(scheme: Scheme, promote_every: int, arch: int) -> str:
     """The family of a product with aligned operands and a long reduction."""
     if scheme.kind == "block":
@@ -191,3 +220,4 @@ def forget() -> None:
     """Read the table again at the next choice."""
     tiles.families.cache_clear()
     choose.cache_clear()
+    choose_grouped.cache_clear()

@@ -16,6 +16,7 @@ from fp8train.kernels.choice import choose, describe
 from fp8train.kernels.interface import FUNCTIONS, Epilogue
 from fp8train.kernels.triton import fingerprints
 from fp8train.kernels.triton.gemms import multiply
+from fp8train.kernels.triton.grouped_gemms import grouped_choice
 from fp8train.kernels.triton.runtime import target_of
 
 Function = Callable[..., Any]
@@ -45,7 +46,11 @@ class GpuBackend:
                 except trust.Untrusted as untrusted:
                     kernel = untrusted.kernel
                 if kernel not in trust.failures:
-                    on_samples = _matmul_as_for(kernel.name, *args) if name == "matmul" else run
+                    on_samples = run
+                    if name == "matmul":
+                        on_samples = _matmul_as_for(kernel.name, *args)
+                    elif name in ("grouped_matmul", "grouped_outer"):
+                        on_samples = _grouped_as_for(run, *args)
                     self_check.check_kernel(kernel, name, on_samples, args)
                 if kernel in trust.failures:
                     return self._detour(kernel, name, args)(*args)
@@ -112,3 +117,9 @@ def _matmul_as_for(
     return lambda a, b, _, epilogue: multiply(
         a, b, choice._replace(target=target_of(a.data)), epilogue
     )
+
+
+def _grouped_as_for(run: Function, *args: Any) -> Function:
+    """The same for `run`, which is `grouped_matmul` or `grouped_outer`."""
+    choice = grouped_choice(*args)
+    return lambda a, *rest: run(a, *rest, choice._replace(target=target_of(a.data)))

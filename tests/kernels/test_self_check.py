@@ -92,9 +92,9 @@ def store_but_one(out, tile, r, c, rows, width):
 
 
 @triton.jit
-def later_tiles_doubled(acc, out, a, b, extras, top, left, M, N, SCALING, TMA_STORE, VIA_FP16):
-    acc *= tl.where(top > 0, 2.0, 1.0)
-    epilogue(acc, out, a, b, extras, top, left, M, N, SCALING, TMA_STORE, VIA_FP16)
+def later_tiles_doubled(acc, out, a, b, extras, groups, tile, M, N, SCALING, TMA_STORE, VIA_FP16):
+    acc *= tl.where(tile[0] > 0, 2.0, 1.0)
+    epilogue(acc, out, a, b, extras, groups, tile, M, N, SCALING, TMA_STORE, VIA_FP16)
 
 
 @triton.jit
@@ -103,8 +103,8 @@ def twice_the_gain(amax, target, POWER_OF_TWO):
 
 
 @triton.jit
-def one_scale_forgotten(acc, out, a, b, extras, top, left, M, N, SCALING, TMA_STORE, VIA_FP16):
-    epilogue(acc / tl.load(b), out, a, b, extras, top, left, M, N, SCALING, TMA_STORE, VIA_FP16)
+def one_scale_forgotten(acc, out, a, b, extras, groups, tile, M, N, SCALING, TMA_STORE, VIA_FP16):
+    epilogue(acc / tl.load(b), out, a, b, extras, groups, tile, M, N, SCALING, TMA_STORE, VIA_FP16)
 
 
 @triton.jit

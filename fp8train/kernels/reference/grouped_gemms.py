@@ -31,7 +31,9 @@ def grouped_outer(
     out = multiply_within(a.summed_values(), b.summed_values(), a.groups.starts)
     a_scales, b_scales = _scales_by_group(a), _scales_by_group(b)
     if a_scales is not None and b_scales is not None:
-        out.mul_(a_scales[:, :, None] * b_scales[:, None, :])
+        empty = (a.groups.starts.diff() == 0)[:, None]
+        down, across = a_scales.masked_fill(empty, 0), b_scales.masked_fill(empty, 0)
+        out.mul_(down[:, :, None] * across[:, None, :])
     return out.to(out_dtype)
 
 

@@ -9,10 +9,11 @@ flattening of such a nest.
 import triton
 import triton.language as tl
 
-from fp8train.kernels.triton.gemm_parts import epilogue, load_operand, tile_origin
+from fp8train.kernels.triton.gemm_parts import epilogue, load_operand
+from fp8train.kernels.triton.gemm_tiles import begin_tile, find_tile, live_rows, rows_of_b
 
 
-@triton.jit(do_not_specialize=["M", "steps"])
+@triton.jit(do_not_specialize=["number", "M", "steps"])
 def gemm_chunked(
     a: tl.tensor,
     a_stride: tl.tensor,
@@ -22,6 +23,8 @@ def gemm_chunked(
     b_scale: tl.tensor,
     out: tl.tensor,
     extras: tl.tuple,
+    groups: tl.tuple,
+    number: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -35,26 +38,43 @@ def gemm_chunked(
     CHUNK: tl.constexpr,
 ) -> None:
     programs = tl.num_programs(0)
-    tiles = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N)
+    rows, b_rows = live_rows(groups, number, M), rows_of_b(groups, number, N)
+    tiles = tl.cdiv(rows, BLOCK_M) * tl.cdiv(N, BLOCK_N)
     # The loads and the epilogue each count tiles, since the first run several steps ahead.
     loading, finished = tl.program_id(0) - programs, tl.program_id(0)
-    step, top, left = steps - 1, 0, 0
+    group = find_tile(finished, groups, rows, N, BLOCK_M, BLOCK_N)[2]
+    step, top, b_top, b_step = steps - 1, 0, 0, 0
     acc, total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for _ in range(tl.cdiv(tiles - tl.program_id(0), programs) * steps):
         step = tl.where(step == steps - 1, 0, step + 1)
         if step == 0:
             loading += programs
-            top, left = tile_origin(loading, M, N, BLOCK_M, BLOCK_N)
+            top, b_top, b_step, group = begin_tile(
+                loading, group, groups, rows, N, BLOCK_M, BLOCK_N, BLOCK_K
+            )
         x = load_operand(a, a_stride, top, step * BLOCK_K, M, K, BLOCK_M, BLOCK_K)
-        y = load_operand(b, b_stride, left, step * BLOCK_K, N, K, BLOCK_N, BLOCK_K)
+        y = load_operand(
+            b, b_stride, b_top, step * BLOCK_K, b_rows, K, BLOCK_N, BLOCK_K, b_step * BLOCK_K
+        )
         acc = tl.dot(x, y.T, acc)
         if (step % CHUNK == CHUNK - 1) | (step == steps - 1):
             total += acc
             acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
             if step == steps - 1:
-                r, c = tile_origin(finished, M, N, BLOCK_M, BLOCK_N)
+                tile = find_tile(finished, groups, rows, N, BLOCK_M, BLOCK_N)
                 finished += programs
                 epilogue(
-                    total, out, a_scale, b_scale, extras, r, c, M, N, SCALING, TMA_STORE, ARCH == 89
+                    total,
+                    out,
+                    a_scale,
+                    b_scale,
+                    extras,
+                    groups,
+                    tile,
+                    M,
+                    N,
+                    SCALING,
+                    TMA_STORE,
+                    ARCH == 89,
                 )
                 total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)

@@ -8,10 +8,11 @@ operands that TMA refuses) each program takes one tile.
 import triton
 import triton.language as tl
 
-from fp8train.kernels.triton.gemm_parts import epilogue, load_operand, tile_origin
+from fp8train.kernels.triton.gemm_parts import accumulate, epilogue, load_operand
+from fp8train.kernels.triton.gemm_tiles import begin_tile, find_tile, live_rows, rows_of_b
 
 
-@triton.jit(do_not_specialize=["M", "steps"])
+@triton.jit(do_not_specialize=["number", "M", "steps"])
 def gemm_dense(
     a: tl.tensor,
     a_stride: tl.tensor,
@@ -21,6 +22,8 @@ def gemm_dense(
     b_scale: tl.tensor,
     out: tl.tensor,
     extras: tl.tuple,
+    groups: tl.tuple,
+    number: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -35,25 +38,24 @@ def gemm_dense(
 ) -> None:
     tl.assume(steps > 0)
     programs = tl.num_programs(0)
-    tiles = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N)
+    rows, b_rows = live_rows(groups, number, M), rows_of_b(groups, number, N)
+    tiles = tl.cdiv(rows, BLOCK_M) * tl.cdiv(N, BLOCK_N)
     # The epilogue counts tiles for itself, so that the pipeliner need not carry `index` to it.
     finished = tl.program_id(0)
+    group = find_tile(finished, groups, rows, N, BLOCK_M, BLOCK_N)[2]
     for index in tl.range(tl.program_id(0), tiles, programs, flatten=a_stride is None):
-        top, left = tile_origin(index, M, N, BLOCK_M, BLOCK_N)
+        top, b_top, b_step, group = begin_tile(
+            index, group, groups, rows, N, BLOCK_M, BLOCK_N, BLOCK_K
+        )
         acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for step in range(steps):
             x = load_operand(a, a_stride, top, step * BLOCK_K, M, K, BLOCK_M, BLOCK_K)
-            y = load_operand(b, b_stride, left, step * BLOCK_K, N, K, BLOCK_N, BLOCK_K)
-            if PROMOTE and ARCH == 90:
-                acc = tl.dot(x, y.T, acc, max_num_imprecise_acc=BLOCK_K)
-            elif PROMOTE and ARCH == 89:
-                # Here the argument only stops the compiler from folding the sum into the dot.
-                acc += tl.dot(x, y.T, max_num_imprecise_acc=BLOCK_K)
-            else:
-                # Fast, or a GPU whose accumulator is wide enough as it is.
-                acc = tl.dot(x, y.T, acc)
-        top, left = tile_origin(finished, M, N, BLOCK_M, BLOCK_N)
+            y = load_operand(
+                b, b_stride, b_top, step * BLOCK_K, b_rows, K, BLOCK_N, BLOCK_K, b_step * BLOCK_K
+            )
+            acc = accumulate(x, y, acc, PROMOTE, ARCH)
+        tile = find_tile(finished, groups, rows, N, BLOCK_M, BLOCK_N)
         finished += programs
         epilogue(
-            acc, out, a_scale, b_scale, extras, top, left, M, N, SCALING, TMA_STORE, ARCH == 89
+            acc, out, a_scale, b_scale, extras, groups, tile, M, N, SCALING, TMA_STORE, ARCH == 89
         )

@@ -8,7 +8,15 @@ counts bytes.
 import triton
 import triton.language as tl
 
-from fp8train.kernels.triton.gemm_parts import epilogue, tile_origin
+from fp8train.kernels.triton.gemm_parts import epilogue
+from fp8train.kernels.triton.gemm_tiles import (
+    OUTER,
+    b_origin,
+    find_tile,
+    group_bounds,
+    live_rows,
+    reduction_of,
+)
 
 
 @triton.jit
@@ -20,7 +28,7 @@ def _load_scales(
     return ordered.reshape(DOWN * 128, ACROSS * 4)
 
 
-@triton.jit(do_not_specialize=["M", "steps"])
+@triton.jit(do_not_specialize=["number", "M", "steps"])
 def gemm_microscaled(
     a: tl.tensor,
     a_scales: tl.tensor,
@@ -30,6 +38,8 @@ def gemm_microscaled(
     b_gain: tl.tensor,
     out: tl.tensor,
     extras: tl.tuple,
+    groups: tl.tuple,
+    number: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     steps: tl.tensor,
@@ -41,12 +51,23 @@ def gemm_microscaled(
     SCALING: tl.constexpr,
     SCALE_TILES: tl.constexpr,
 ) -> None:
+    tile = find_tile(tl.program_id(0), groups, M, N, BLOCK_M, BLOCK_N)
+    if groups is not None and len(groups) == OUTER:
+        DEPTH: tl.constexpr = BLOCK_K * (2 if ELEMENT == "e2m1" else 1)
+        bounds = group_bounds(groups, number, tile[2])
+        top, b_top, a_step, steps = reduction_of(tile, bounds, M, N, BLOCK_M, BLOCK_N, DEPTH)
+        b_step = a_step
+    else:
+        top, a_step = tile[0], 0
+        b_top, b_step = b_origin(tile, groups, BLOCK_K)
+        if groups is not None and top >= live_rows(groups, number, M):
+            return
     tl.assume(steps > 0)
-    top, left = tile_origin(tl.program_id(0), M, N, BLOCK_M, BLOCK_N)
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for step in range(steps):
-        x, y = a.load([top, step * BLOCK_K]), b.load([left, step * BLOCK_K])
-        x_scales = _load_scales(a_scales, top, step, BLOCK_M // 128, SCALE_TILES)
-        y_scales = _load_scales(b_scales, left, step, BLOCK_N // 128, SCALE_TILES)
+        x = a.load([top, (a_step + step) * BLOCK_K])
+        y = b.load([b_top, (b_step + step) * BLOCK_K])
+        x_scales = _load_scales(a_scales, top, a_step + step, BLOCK_M // 128, SCALE_TILES)
+        y_scales = _load_scales(b_scales, b_top, b_step + step, BLOCK_N // 128, SCALE_TILES)
         acc = tl.dot_scaled(x, x_scales, ELEMENT, y.T, y_scales, ELEMENT, acc)
-    epilogue(acc, out, a_gain, b_gain, extras, top, left, M, N, SCALING, TMA_STORE, False)
+    epilogue(acc, out, a_gain, b_gain, extras, groups, tile, M, N, SCALING, TMA_STORE, False)

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from fp8train.kernels.triton.gemm_blockwise import step_scales
-from fp8train.kernels.triton.gemm_parts import finish_tile, tile_origin
+from fp8train.kernels.triton.gemm_parts import finish_tile
+from fp8train.kernels.triton.gemm_tiles import find_tile
 from fp8train.kernels.triton.memory import block_scale_offsets
 
 
@@ -32,7 +33,8 @@ def gemm_specialized(
     out_tiles = tl.make_tensor_descriptor(out, [M, N], [N, 1], [128, 128])
     tiles = tl.cdiv(M, 128) * tl.cdiv(N, 128)
     for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), warp_specialize=True):
-        top, left = tile_origin(index, M, N, 128, 128)
+        tile = find_tile(index, None, M, N, 128, 128)
+        top, left, _ = tile
         acc = tl.zeros([128, 128], tl.float32)
         for step in range(tl.cdiv(K, 128)):
             # The scales are asked for before the product and used after it, to hide their latency.
@@ -46,4 +48,4 @@ def gemm_specialized(
                 acc += product * (down * across)[:, None]
             else:
                 acc += product * (down[:, None] * across[None, :])
-        finish_tile(acc, out_tiles, None, None, extras, top, left, M, N, "none", True, False)
+        finish_tile(acc, out_tiles, None, None, extras, None, tile, M, N, "none", True, False)

@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,12 +18,22 @@ from fp8train.kernels.triton.gemm_blockwise import gemm_blockwise
 from fp8train.kernels.triton.gemm_chunked import gemm_chunked
 from fp8train.kernels.triton.gemm_dense import gemm_dense
 from fp8train.kernels.triton.gemm_microscaled import gemm_microscaled
+from fp8train.kernels.triton.gemm_outer import gemm_outer
 from fp8train.kernels.triton.gemm_specialized import gemm_specialized
 from fp8train.kernels.triton.launching import CACHE_SIZE, Launcher, launch, signature
 from fp8train.kernels.triton.runtime import target_of
 
 # Places among the kernels' arguments. `gemm_microscaled` has its scales right after its operands.
 _A, _A_SCALES, _B, _B_SCALES, _OUT = 0, 2, 3, 5, 6
+
+
+class Grouping(NamedTuple):
+    """What makes a product a grouped one."""
+
+    out: Tensor
+    groups: tuple[Tensor | int, ...]  # as `gemm_tiles` describes it
+    number: int
+    form: str  # which of those three it is: "rows", "scattered" or "outer"
 
 
 def matmul(
@@ -33,15 +43,29 @@ def matmul(
     return multiply(a, b, choice, epilogue)
 
 
-def multiply(a: QuantizedTensor, b: QuantizedTensor, choice: Choice, epilogue: Epilogue) -> Tensor:
+def multiply(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    choice: Choice,
+    epilogue: Epilogue,
+    grouping: Grouping | None = None,
+) -> Tensor:
     bias, amax_out, scale_result, out_dtype, leading = epilogue
     rows, cols, kind = a.shape[0], b.shape[0], a.scheme.kind
-    out = a.data.new_empty(*((rows,) if leading is None else leading), cols, dtype=out_dtype)
+    if grouping is None:
+        out = a.data.new_empty(*((rows,) if leading is None else leading), cols, dtype=out_dtype)
+        groups, number, form = None, None, "dense"
+    else:
+        out, groups, number, form = grouping
+        cols = out.shape[-1]
     extras = (None if bias is None else bias.contiguous(), amax_out, scale_result)
     operands: tuple[Any, ...]
     scaling: tuple[Any, ...]
     if kind == "tensor" or kind == "row":
-        x, y = (a.data, b.data) if choice.packed else (_k_major(a.data), _k_major(b.data))
+        if grouping is None:
+            x, y = (a.data, b.data) if choice.packed else (_k_major(a.data), _k_major(b.data))
+        else:
+            x, y = _aligned(a.data), _aligned(b.data)
         operands = (x, a.scales.contiguous(), y, b.scales.contiguous())
         scaling = (kind, b.scheme.kind)
     elif choice.family == "bf16":
@@ -54,7 +78,7 @@ def multiply(a: QuantizedTensor, b: QuantizedTensor, choice: Choice, epilogue: E
             _specialized(choice, operands, out, extras, scaling)
             return out
     else:
-        _microscaled(a, b, choice, out, extras)
+        _microscaled(a, b, choice, out, extras, groups, number, form)
         return out
 
     x, x_scales, y, y_scales = operands
@@ -62,10 +86,12 @@ def multiply(a: QuantizedTensor, b: QuantizedTensor, choice: Choice, epilogue: E
     strides = (depth, depth) if choice.packed else (x.stride(0), y.stride(0))
     # The output is fresh, and so aligned. So is whatever TMA reads.
     data = (x.dtype, y.dtype) if choice.tma else signature(x, y)
-    specialization = (strides, data, signature(x_scales, y_scales, *extras))
-    launcher, sizes = _walk(choice, scaling, rows, depth, cols, out_dtype, specialization)
+    specialization = (strides, data, signature(x_scales, y_scales, *extras, groups))
+    launcher, sizes = _walk(
+        choice, scaling, form, number, rows, depth, cols, out_dtype, specialization
+    )
     x_stride, y_stride = (None, None) if choice.tma else strides
-    launcher.run(out, (x, x_stride, x_scales, y, y_stride, y_scales, out, extras, *sizes))
+    launcher.run(out, (x, x_stride, x_scales, y, y_stride, y_scales, out, extras, groups, *sizes))
     return out
 
 
@@ -73,47 +99,56 @@ def multiply(a: QuantizedTensor, b: QuantizedTensor, choice: Choice, epilogue: E
 def _walk(
     choice: Choice,
     scaling: tuple[Any, ...],
+    form: str,
+    number: int | None,
     rows: int,
     depth: int,
     cols: int,
     out_dtype: torch.dtype,
     specialization: object,
 ) -> tuple[Launcher, tuple[Any, ...]]:
-    """The launcher of a kernel that walks its tiles, and its arguments from M on.
+    """The launcher of a kernel that walks its tiles, and its arguments from `number` on.
 
     It reads through TMA where it can, else through pointers. `specialization` holds whatever else
     Triton compiles for, so that the cache keeps such launches apart.
     """
     (m, n, k, warps, stages, resident), target, tma = choice.tile, choice.target, choice.tma
-    tma_store = tma and cols * out_dtype.itemsize % 16 == 0
-    boxes = {_A: [m, k], _B: [n, k]} if tma else {}
-    if tma_store:
-        boxes[_OUT] = [m, n // 2]
-    if choice.family == "blockwise":
-        kernel, constants = gemm_blockwise, (stages, *scaling)
+    boxes = {_A: [m, k], _B: [n, k], **_out_box(choice, form, cols, out_dtype)} if tma else {}
+    promote = choice.family in ("promoted", "unaligned") and choice.promote_every > 0
+    chunk = choice.promote_every // k if choice.family == "chunked" else 0
+    constants: tuple[Any, ...]
+    if blockwise := choice.family == "blockwise":
         sides = zip((_A_SCALES, _B_SCALES), (m, n), scaling, strict=True)
         boxes |= {at: [1, height] for at, height, square in sides if tma and not square}
-    elif choice.family == "chunked":
-        kernel, constants = gemm_chunked, (",".join(scaling), choice.promote_every // k)
+    if form == "outer":
+        after, squares = ("none", scaling) if blockwise else (",".join(scaling), (None, None))
+        kernel, constants = gemm_outer, (stages, after, promote, chunk, *squares)
+    elif blockwise:
+        kernel, constants = gemm_blockwise, (stages, *scaling)
+    elif chunk:
+        kernel, constants = gemm_chunked, (",".join(scaling), chunk)
     else:
-        promote = choice.family in ("promoted", "unaligned") and choice.promote_every > 0
         kernel, constants = gemm_dense, (",".join(scaling), promote)
-    tiles = ceil_div(rows, m) * ceil_div(cols, n)
+    tiles = _tile_count(choice, form, number, rows, cols)
     programs = min(tiles, target.processors * resident) if tma else tiles
     # Told no budget, ptxas spills in an FP8 epilogue to make room for a second program.
     registers = 255 if out_dtype.itemsize == 1 else None
-    sizes = (
-        rows,
-        cols,
-        None if tma else depth,
-        ceil_div(depth, k),
-        m,
-        n,
-        k,
-        tma_store,
-        target.arch,
-    )
+    reduction = () if form == "outer" else (None if tma else depth, ceil_div(depth, k))
+    sizes = (number, rows, cols, *reduction, m, n, k, _OUT in boxes, target.arch)
     return Launcher(kernel, (programs,), warps, stages, registers, boxes), sizes + constants
+
+
+def _tile_count(choice: Choice, form: str, number: int | None, rows: int, cols: int) -> int:
+    """With ragged rows, the most that there can be."""
+    each = ceil_div(rows, choice.tile.m) * ceil_div(cols, choice.tile.n)
+    return each * number if number and form == "outer" else each
+
+
+def _out_box(choice: Choice, form: str, cols: int, out_dtype: torch.dtype) -> dict[int, list[int]]:
+    """Empty if TMA cannot store the output. A third dimension keeps a tile within its group."""
+    if form == "scattered" or cols * out_dtype.itemsize % 16:
+        return {}
+    return {_OUT: [1] * (form == "outer") + [choice.tile.m, choice.tile.n // 2]}
 
 
 def _specialized(
@@ -130,7 +165,14 @@ def _specialized(
 
 
 def _microscaled(
-    a: QuantizedTensor, b: QuantizedTensor, choice: Choice, out: Tensor, extras: tuple
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    choice: Choice,
+    out: Tensor,
+    extras: tuple,
+    groups: tuple | None,
+    number: int | None,
+    form: str,
 ) -> None:
     operands: list[Any] = []
     for q in (a, b):
@@ -138,17 +180,19 @@ def _microscaled(
         # A TMA box is at most 256 long, so each 512-byte tile is described as two halves.
         scales = _aligned(q.scales).view(1, down, across, 2, 256)
         operands += [_aligned(q.data), scales, q.global_gain]
-    specialization = (a.shape, signature(*operands, *extras))
+    specialization = (a.shape, signature(*operands, *extras, groups))
     launcher, sizes = _microscaled_plan(
         choice,
         a.scheme.key,
         _global_scaling(a),
+        form,
+        number,
         *a.data.shape,
-        b.shape[0],
+        b.shape[0] if groups is None else out.shape[-1],
         out.dtype,
         specialization,
     )
-    launcher.run(out, (*operands, out, extras, *sizes))
+    launcher.run(out, (*operands, out, extras, groups, *sizes))
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -156,6 +200,8 @@ def _microscaled_plan(
     choice: Choice,
     scheme_key: str,
     scaling: str,
+    form: str,
+    number: int | None,
     rows: int,
     depth: int,
     cols: int,
@@ -164,25 +210,13 @@ def _microscaled_plan(
 ) -> tuple[Launcher, tuple[Any, ...]]:
     scheme, (m, n, k, warps, stages, _) = Scheme.from_key(scheme_key), choice.tile
     scale_tiles = k // scheme.row_bytes(4 * scheme.block_cols)
-    boxes: dict[int, list[int]] = {}
+    boxes = _out_box(choice, form, cols, out_dtype)
     for at, height in ((_A, m), (_B, n)):
         boxes |= {at: [height, k], at + 1: [1, height // 128, scale_tiles, 2, 256]}
-    if tma_store := cols * out_dtype.itemsize % 16 == 0:
-        boxes[_OUT] = [m, n // 2]
-    grid = (ceil_div(rows, m) * ceil_div(cols, n),)
-    sizes = (
-        rows,
-        cols,
-        ceil_div(depth, k),
-        m,
-        n,
-        k,
-        tma_store,
-        scheme.element,
-        scaling,
-        scale_tiles,
-    )
-    return Launcher(gemm_microscaled, grid, warps, stages, None, boxes), sizes
+    grid = (_tile_count(choice, form, number, rows, cols),)
+    sizes = (number, rows, cols, ceil_div(depth, k), m, n, k, _OUT in boxes)
+    constants = (scheme.element, scaling, scale_tiles)
+    return Launcher(gemm_microscaled, grid, warps, stages, None, boxes), sizes + constants
 
 
 def _global_scaling(q: QuantizedTensor) -> str:
