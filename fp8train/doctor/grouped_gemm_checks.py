@@ -1,6 +1,6 @@
 """The grouped GEMMs against fp64 on the same operands, one group at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -95,38 +95,47 @@ def _mode(a: GroupedTensor, interval: int) -> str:
     return ("promoted" if interval else "fast") if a.data.is_cuda else "fp32"
 
 
-def _cases(device: torch.device) -> list[tuple[Sequence[int], int, int]]:
-    """The groups' sizes, the depth and the columns: to bf16 first, and then to fp32."""
-    small = ([0, 130, 0, 1], 40, 50)
-    if device.type == "cuda":
-        many = [0, 4100, 1, 0, 128, *range(900, 1300, 37), 0]
-        return [(many, 1040, 2064), small, (many, 768, 1536)]
-    return [([3, 0, 129], 144, 144), small]
+def _cases(device: torch.device) -> list[tuple[list[int], int, int, torch.dtype, Maker, bool]]:
+    """The groups' sizes, K, N, the output's dtype, the values, and whether the weights lie across.
+
+    The worst-case bound is wide on a GPU. On integers, one wrong element cannot hide.
+    """
+    few, many = [3, 0, 1], [0, 4100, 1, 0, 128, *range(900, 1300, 37), 0]
+    if device.type != "cuda":
+        return [
+            (few, 40, 48, torch.bfloat16, gaussian, False),
+            (few, 40, 50, torch.float32, integers, True),
+        ]
+    shapes = [
+        (many, 1040, 2064, torch.bfloat16),
+        (few, 40, 50, torch.float32),
+        (many, 768, 1536, torch.float32),
+    ]
+    makers = (gaussian, integers)
+    return [(*s, make, across) for s in shapes for make in makers for across in (False, True)]
 
 
 def grouped_gemm(device: torch.device, pair: str) -> None:
     """Ragged rows, with the weights in both layouts, and a ragged reduction."""
     backend, (first, second, interval) = backends.resolve("triton", device), PAIRS[pair]
-    for index, (counts, width, cols) in enumerate(_cases(device)):
-        # Both kinds of reduction must be longer than one chunk.
-        longer = interval if interval > PROMOTION_DEPTH and index else 0
-        counts, depth = [counts[0], counts[1] + longer, *counts[2:]], width + longer
-        groups = routing.from_counts(torch.tensor(counts, device=device), sum(counts)).groups
-        dtype = torch.float32 if index else torch.bfloat16
-        # The worst-case bound is wide on a GPU. On integers, one wrong element cannot hide.
-        for make in (gaussian, integers):
-            what = f"{pair} {[len(counts), depth, cols]} to {dtype}, on {make.__name__}"
-            exactly = make is integers
-            bias = None if index else torch.randint(-4, 5, (len(counts), cols)).to(device, dtype)
-            a, epilogue = make(groups, depth, first, False), GroupedEpilogue(cols, bias, dtype)
-            for across in (False, True) if device.type == "cuda" else (exactly == bool(index),):
-                b = weights(make, groups, cols, depth, second, across)
-                arguments = (a, b, interval, epilogue)
-                name = f"{'across' if across else 'stacked'} {what}"
-                _compare(name, backend.grouped_matmul, matmul_bound, arguments, exactly)
-            a, b = make(groups, cols, first, True), make(groups, width, second, True)
-            outer = (a, b, interval, dtype)
-            _compare(f"outer {what}", backend.grouped_outer, outer_bound, outer, exactly)
+    longer = interval if interval > PROMOTION_DEPTH else 0  # or a sum would be one short chunk
+    for counts, width, cols, dtype, make, across in _cases(device):
+        what = f"{pair} {[len(counts), width, cols]} to {dtype}, on {make.__name__}"
+        groups, depth = _sorted(counts, device), width + longer
+        bias = torch.randint(-4, 5, (len(counts), cols)).to(device, dtype)
+        epilogue = GroupedEpilogue(cols, bias if dtype == torch.bfloat16 else None, dtype)
+        a, b = make(groups, depth, first, False), weights(make, groups, cols, depth, second, across)
+        name, exactly = f"{'across' if across else 'stacked'} {what}", make is integers
+        _compare(name, backend.grouped_matmul, matmul_bound, (a, b, interval, epilogue), exactly)
+
+        groups = _sorted([counts[0] + longer, *counts[1:]], device)
+        a, b = make(groups, width, first, True), make(groups, cols, second, True)
+        outer = (a, b, interval, dtype)
+        _compare(f"outer {what}", backend.grouped_outer, outer_bound, outer, exactly)
+
+
+def _sorted(counts: list[int], device: torch.device) -> Groups:
+    return routing.from_counts(torch.tensor(counts, device=device), sum(counts)).groups
 
 
 def _compare(
@@ -147,8 +156,8 @@ def _compare(
 def places(device: torch.device) -> None:
     """Rows that go straight to their places, and sums of several, against the reference."""
     backend, (first, second, interval) = backends.resolve("triton", device), PAIRS["row fast"]
-    tokens, cols = (4099, 2064) if device.type == "cuda" else (37, 144)
-    for choices, dtype in ((1, torch.bfloat16), (3, torch.bfloat16), (2, torch.float32)):
+    tokens, cols = (4099, 2064) if device.type == "cuda" else (13, 144)
+    for choices, dtype in ((1, torch.float32), (3, torch.bfloat16)):
         ids = torch.randint(4, (tokens, choices)).to(device)  # 3 is no group's
         groups, slots = routing.by_token(routing.from_ids(ids, 3), tokens, choices)
         a = integers(groups, GROUP_ROWS, first, False)

@@ -65,6 +65,7 @@ class Choice(NamedTuple):
     packed: bool  # whether they are contiguous and aligned
     promote_every: int
     target: Target
+    whole: bool = False  # whether a tile is stored at once, and not in halves
 
     def __str__(self) -> str:
         if self.implementation == "cublas":
@@ -135,9 +136,10 @@ def describe_grouped(
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_grouped(fields: tuple, across: bool, target: Target) -> Choice:
-    """The large tile, cut so that it spans no two groups. `across` is as the second operand's.
+def choose_grouped(fields: tuple, outer: bool, across: bool, target: Target) -> Choice:
+    """The large tile, cut so that it spans no two groups.
 
+    `outer` is for a ragged reduction, and `across` for a second operand whose groups lie so.
     Neither the rows nor the number of groups has a say, so a change in them compiles nothing.
     """
     product = Product(*fields)
@@ -148,6 +150,10 @@ def choose_grouped(fields: tuple, across: bool, target: Target) -> Choice:
     # Shorter steps get more stages, so that as many bytes are in flight.
     tile = tile._replace(m=min(tile.m, GROUP_ROWS), k=k, stages=tile.stages * tile.k // k)
     choice = from_entry(product, target, "large", Entry(tile))
+    if outer and target.arch == 90 and choice.tile.n <= 128:
+        # These tiles have few steps, so the wait between two halves would weigh more than a stage.
+        tile = tiles.fit(choice.tile, target, family, True, 2 * product.out_dtype.itemsize)
+        choice = choice._replace(tile=tile, whole=True)
     _log.debug("groups of %s: %s", product, choice)
     return choice
 

@@ -2,14 +2,15 @@
 
 A tile has as many steps as its group needs, and Triton flattens only loops of one length. So tiles
 and steps share one loop, as in `gemm_chunked`, and the loads run ahead from tile to tile.
-Tiles go group by group, so that those in flight share one group's columns in L2.
+Tiles go group by group, so that those in flight share one group's columns in L2. With pointers
+(sm_89), each program takes one tile.
 """
 
 import triton
 import triton.language as tl
 
 from fp8train.kernels.triton.gemm_blockwise import step_scales
-from fp8train.kernels.triton.gemm_parts import accumulate, epilogue, load_operand
+from fp8train.kernels.triton.gemm_parts import accumulate, epilogue, finish_tile, load_operand
 from fp8train.kernels.triton.gemm_tiles import find_tile, group_bounds, reduction_of
 
 GROUPS_AT_ONCE = tl.constexpr(256)
@@ -51,6 +52,7 @@ def gemm_outer(
     TMA_STORE: tl.constexpr,
     ARCH: tl.constexpr,
     STAGES: tl.constexpr,
+    WHOLE: tl.constexpr,
     SCALING: tl.constexpr,
     PROMOTE: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -58,24 +60,27 @@ def gemm_outer(
     B_SQUARE: tl.constexpr,
 ) -> None:
     """The squares are None unless the scales are blockwise. `CHUNK` is 0 if there are none."""
-    programs = tl.num_programs(0)
-    loading, finished = tl.program_id(0), tl.program_id(0)
+    PERSISTENT: tl.constexpr = a_stride is None
+    finish: tl.constexpr = finish_tile if WHOLE else epilogue
+    index = tl.program_id(0)
     # Each tile's bounds are asked for one tile ahead, so that nothing waits for the table.
-    ready = find_tile(loading, groups, M, N, BLOCK_M, BLOCK_N)
-    bounds = group_bounds(groups, number, ready[2])
-    top, left, first, steps = reduction_of(ready, bounds, M, N, BLOCK_M, BLOCK_N, BLOCK_K)
-    if a_stride is None:
+    ready = find_tile(index, groups, M, N, BLOCK_M, BLOCK_N)
+    tile, bounds = ready, group_bounds(groups, number, ready[2])
+    top, left, first, steps = reduction_of(tile, bounds, M, N, BLOCK_M, BLOCK_N, BLOCK_K)
+    if PERSISTENT:
         count = _count_steps(groups, number, tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), BLOCK_K)
     else:
-        count = steps  # with pointers, each program takes one tile
+        count = steps
     step, end = steps - 1, bounds[1] // BLOCK_K * BLOCK_K  # which shows its alignment
     acc, total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for _ in tl.range(count, num_stages=STAGES):
         step = tl.where(step == steps - 1, 0, step + 1)
-        if a_stride is None and step == 0:
-            top, left, first, steps = reduction_of(ready, bounds, M, N, BLOCK_M, BLOCK_N, BLOCK_K)
-            loading += programs
-            ready = find_tile(loading, groups, M, N, BLOCK_M, BLOCK_N)
+        if PERSISTENT and step == 0:
+            # The pipeliner carries `tile` to the epilogue, which is then spared its divisions.
+            tile = ready
+            top, left, first, steps = reduction_of(tile, bounds, M, N, BLOCK_M, BLOCK_N, BLOCK_K)
+            index += tl.num_programs(0)
+            ready = find_tile(index, groups, M, N, BLOCK_M, BLOCK_N)
             bounds = group_bounds(groups, number, ready[2])
         at = first + step
         x = load_operand(a, a_stride, top, at * BLOCK_K, M, end, BLOCK_M, BLOCK_K)
@@ -83,20 +88,18 @@ def gemm_outer(
         if A_SQUARE is None:
             acc = accumulate(x, y, acc, PROMOTE, ARCH)
         else:
-            down = step_scales(a_scale, at, top, M, BLOCK_M, A_SQUARE, a_stride is None)
-            across = step_scales(b_scale, at, left, N, BLOCK_N, B_SQUARE, a_stride is None)
+            down = step_scales(a_scale, at, top, M, BLOCK_M, A_SQUARE, PERSISTENT)
+            across = step_scales(b_scale, at, left, N, BLOCK_N, B_SQUARE, PERSISTENT)
             acc += tl.dot(x, y.T) * (down[:, None] * across[None, :])
-        ends = step == steps - 1
+        drains = step == steps - 1
         if CHUNK > 0:
-            ends |= step % CHUNK == CHUNK - 1
-        if ends:
-            sums = total + acc if CHUNK > 0 else acc
+            drains |= step % CHUNK == CHUNK - 1
+        if (PERSISTENT or CHUNK > 0) and drains:
+            total = total + acc if CHUNK > 0 else acc
             acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            if CHUNK == 0 or step == steps - 1:
-                tile = find_tile(finished, groups, M, N, BLOCK_M, BLOCK_N)
-                finished += programs
-                epilogue(
-                    sums,
+            if PERSISTENT and (CHUNK == 0 or step == steps - 1):
+                finish(
+                    total,
                     out,
                     a_scale,
                     b_scale,
@@ -107,7 +110,10 @@ def gemm_outer(
                     N,
                     SCALING,
                     TMA_STORE,
-                    ARCH == 89,
+                    False,
                 )
-                sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            total = sums
+                total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    if not PERSISTENT:
+        # Out here, the epilogue reuses the shared memory of the stages.
+        total = total if CHUNK > 0 else acc
+        epilogue(total, out, a_scale, b_scale, extras, groups, tile, M, N, SCALING, False, True)

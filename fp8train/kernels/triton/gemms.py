@@ -122,7 +122,7 @@ def _walk(
         boxes |= {at: [1, height] for at, height, square in sides if tma and not square}
     if form == "outer":
         after, squares = ("none", scaling) if blockwise else (",".join(scaling), (None, None))
-        kernel, constants = gemm_outer, (stages, after, promote, chunk, *squares)
+        kernel, constants = gemm_outer, (stages, choice.whole, after, promote, chunk, *squares)
     elif blockwise:
         kernel, constants = gemm_blockwise, (stages, *scaling)
     elif chunk:
@@ -148,7 +148,8 @@ def _out_box(choice: Choice, form: str, cols: int, out_dtype: torch.dtype) -> di
     """Empty if TMA cannot store the output. A third dimension keeps a tile within its group."""
     if form == "scattered" or cols * out_dtype.itemsize % 16:
         return {}
-    return {_OUT: [1] * (form == "outer") + [choice.tile.m, choice.tile.n // 2]}
+    m, n = choice.tile[:2]
+    return {_OUT: [1] * (form == "outer") + [m, n if choice.whole else n // 2]}
 
 
 def _specialized(

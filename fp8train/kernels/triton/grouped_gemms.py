@@ -20,7 +20,7 @@ def grouped_choice(
     else:
         cols, out_dtype = result.cols, result.out_dtype
     fields = describe_grouped(a, b, promote_every, cols, out_dtype)
-    return choose_grouped(fields, b.across, target_of(a.data))
+    return choose_grouped(fields, a.across, b.across, target_of(a.data))
 
 
 def grouped_matmul(

@@ -9,6 +9,8 @@ from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import store_tile
 
 ROWS, COLS = tl.constexpr(8), tl.constexpr(512)
+# Most programs find nothing to clear, so each looks at many rows.
+CLEARED_ROWS, CLEARED_COLS = tl.constexpr(64), tl.constexpr(128)
 
 
 @triton.jit(do_not_specialize=["rows", "choices"])
@@ -45,16 +47,16 @@ def clear_rows(
     rows: tl.tensor,
     cols: tl.tensor,
 ) -> None:
-    r = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    r = tl.program_id(0) * CLEARED_ROWS + tl.arange(0, CLEARED_ROWS)
     if places is None:
         unwritten = r >= tl.load(starts + number)
     else:
         unwritten = tl.load(places + r, r < rows, other=0) < 0
     r = tl.where(unwritten, r, rows)
     if tl.min(r) < rows:
-        zeros = tl.zeros([ROWS, COLS], out.dtype.element_ty)
-        for left in range(0, cols, COLS):
-            store_tile(out, zeros, r, left + tl.arange(0, COLS), rows, cols)
+        zeros = tl.zeros([CLEARED_ROWS, CLEARED_COLS], out.dtype.element_ty)
+        for left in range(0, cols, CLEARED_COLS):
+            store_tile(out, zeros, r, left + tl.arange(0, CLEARED_COLS), rows, cols)
 
 
 def gather_and_sum(product: Tensor, places: Tensor, factors: Tensor | None) -> Tensor:
@@ -72,4 +74,4 @@ def clear_unwritten(out: Tensor, places: Tensor | None, starts: Tensor) -> None:
     rows, cols = out.shape
     places = None if places is None else places.contiguous()
     arguments = (out, places, starts, starts.shape[0] - 1, rows, cols)
-    launch(clear_rows, (ceil_div(rows, ROWS.value),), out, arguments)
+    launch(clear_rows, (ceil_div(rows, CLEARED_ROWS.value),), out, arguments)

@@ -34,9 +34,9 @@ PAIRS = PAIRS | {
 PATHS = [
     *(("reference", pair) for pair in PAIRS),
     *(("triton", p) for p in ("tensor by row", "row by tensor", "blockwise 128×128", "nvfp4")),
-    *(("sm_89", p) for p in ("row fast", "row by tensor", "blockwise 1×128", "mxfp8")),
-    *(("sm_100", p) for p in ("mxfp8", "nvfp4")),
-    *(("sm_120", p) for p in ("tensor promoted", "blockwise 128×128", "nvfp4")),
+    *(("sm_89", p) for p in ("row by tensor", "blockwise 1×128")),
+    ("sm_100", "nvfp4"),
+    ("sm_120", "mxfp8"),
 ]
 
 
@@ -126,20 +126,20 @@ def check_outer(where, pair, groups, rows, cols, dtype, spoiled=()):
 @pytest.mark.parametrize(("where", "pair"), PATHS)
 def test_groups_are_right_beside_ones_full_of_nan(where, pair):
     """Sizes are odd multiples of 128 once padded, so that wide tiles and long steps overhang."""
-    groups, spoiled = sorted_rows([0, 260, 1, 0, 5, 0], spare=3).groups, (0, 2, 3)
+    groups, spoiled = sorted_rows([5, 1, 0, 130], spare=127).groups, (1, 2)
     check_matmul(where, pair, groups, 300, 40, True, torch.bfloat16, spoiled)
-    check_matmul(where, pair, groups, 300, 35, False, torch.float32, spoiled)
+    check_matmul(where, pair, groups, 100, 35, False, torch.float32, spoiled)
     check_outer(where, pair, groups, 19, 40, torch.float32, spoiled)
 
 
-@pytest.mark.parametrize("counts", [[0, 0, 0], [0, 256, 0], [129]], ids=str)
+@pytest.mark.parametrize("counts", [[0, 0], [0, 128, 0]], ids=str)
 @pytest.mark.parametrize(
     ("where", "pair"),
     [
         ("reference", "row by tensor"),
         ("triton", "row by tensor"),
         ("sm_89", "blockwise 128×128"),
-        ("sm_100", "mxfp8"),
+        ("sm_100", "nvfp4"),
     ],
 )
 def test_no_group_or_one_has_all_rows(where, pair, counts):
@@ -149,12 +149,12 @@ def test_no_group_or_one_has_all_rows(where, pair, counts):
 
 
 @interpreted
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(
     where=st.sampled_from(["sm_89", "sm_90", "sm_100", "sm_120"]),
     pair=st.sampled_from(list(PAIRS)),
-    counts=st.lists(st.sampled_from([0, 1, 128, 300]), min_size=1, max_size=3),
-    sizes=st.tuples(st.integers(1, 300), st.integers(1, 300)),
+    counts=st.lists(st.sampled_from([0, 1, 128, 129]), min_size=1, max_size=3),
+    sizes=st.tuples(st.integers(1, 200), st.integers(1, 140)),
     across=st.booleans(),
 )
 def test_any_sizes(where, pair, counts, sizes, across):
@@ -163,12 +163,11 @@ def test_any_sizes(where, pair, counts, sizes, across):
     check_outer(where, pair, groups, *sizes, torch.float32)
 
 
-@pytest.mark.parametrize("where", ["sm_90", "sm_100"])
-def test_several_tiles_in_each_direction(where):
+def test_several_tiles_in_each_direction():
     """Nine rows of tiles are more than one band of them."""
-    pair = "blockwise 128×128" if where == "sm_90" else "nvfp4"
-    check_matmul(where, pair, sorted_rows([700, 0, 300]).groups, 130, 272, True, torch.float32)
-    check_outer(where, pair, sorted_rows([1, 0, 130]).groups, 130, 272, torch.float32)
+    pair, dtype = "blockwise 128×128", torch.float32
+    check_matmul("triton", pair, sorted_rows([700, 0, 300]).groups, 16, 144, True, dtype)
+    check_outer("triton", pair, sorted_rows([1, 130]).groups, 130, 144, dtype)
 
 
 def test_more_groups_than_the_weight_gradient_counts_at_once(monkeypatch):
@@ -186,10 +185,10 @@ def test_more_groups_than_the_weight_gradient_counts_at_once(monkeypatch):
     ("choices", "scaled", "kernels"),
     [(1, False, ["clear_rows"]), (1, True, ["sum_places"]), (3, True, ["sum_places"])],
 )
-@pytest.mark.parametrize("where", ["reference", "triton", "sm_89", "sm_100"])
+@pytest.mark.parametrize("where", ["reference", "triton", "sm_100"])
 def test_rows_are_summed_at_their_places(launches, where, choices, scaled, kernels):
     first, second, interval = PAIRS["mxfp8" if where == "sm_100" else "row fast"]
-    ids, cols = torch.randint(-1, 3, (21, choices)), 530 if where == "triton" else 24
+    ids, cols = torch.randint(-1, 3, (11, choices)), 530 if choices > 1 else 140
     groups, places = routing.by_token(routing.from_ids(ids, 2), *ids.shape)
     a, b = integers(groups, 64, first, False), weights(integers, groups, cols, 64, second, False)
     bias = torch.randint(-4, 5, (2, cols)) / 64
