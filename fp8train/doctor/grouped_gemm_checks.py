@@ -1,6 +1,7 @@
 """The grouped GEMMs against fp64 on the same operands, one group at a time."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -24,8 +25,8 @@ def gaussian(groups: Groups, cols: int, scheme: Scheme, across: bool) -> Grouped
     """Values whose size differs from row to row, and so from group to group."""
     rows = max(int(groups.sources.max()) + 1, 1)
     x = (torch.randn(rows, cols) * 2.0 ** torch.randint(-3, 4, (rows, 1))).to(groups.starts.device)
-    schemes = (None, scheme) if across else (scheme, None)
-    cast = reference.grouped_cast(x, groups, *schemes, None, None, None)
+    rowwise, columnwise = (None, scheme) if across else (scheme, None)
+    cast = reference.grouped_cast(x, groups, rowwise, columnwise, None, None, None)
     q = cast.columnwise if across else cast.rowwise
     assert q is not None
     return q
@@ -61,7 +62,7 @@ def weights(
 def each_group(q: GroupedTensor) -> Iterator[Tensor]:
     """Each group's dequantized values, with its padding."""
     values, starts = q.dequantize(), q.groups.starts.tolist()
-    for start, end in zip(starts, starts[1:], strict=False):
+    for start, end in pairwise(starts):
         yield values[:, start:end] if q.across else values[start:end]
 
 

@@ -13,7 +13,7 @@ from fp8train.kernels.choice import usual_family
 from fp8train.kernels.interface import GroupedEpilogue, allocate_grouped
 
 _CPU = torch.device("cpu")
-_NUMBER, _SIZE = 4, 2048
+_SHAPE = (4, 1024, 2048, 1536)
 
 # A GEMM is "outer", or has ragged rows that it leaves "padded", "scattered" or "summed". sm_90 has
 # each family and each epilogue; the others have what they compile differently.
@@ -43,28 +43,36 @@ _CASES = {
 }
 
 
-def _operand(scheme: Scheme, height: int, width: int, across: bool) -> GroupedTensor:
-    like = torch.empty((1, width), device=_CPU)
-    groups = even_groups(_NUMBER, height, _CPU)
+def _operand(scheme: Scheme, number: int, height: int, width: int, across: bool) -> GroupedTensor:
+    like, groups = torch.empty((1, width), device=_CPU), even_groups(number, height, _CPU)
     cast = allocate_grouped(like, groups, scheme, scheme, None)
     q = cast.columnwise if across else cast.rowwise
     assert q is not None
     return q
 
 
-def launch(pair: str, form: str, dtype: torch.dtype = torch.bfloat16, cols: int = _SIZE) -> None:
-    first, second, interval = PAIRS[pair]
-    a = _operand(first, _SIZE, _SIZE, form == "outer")
+def arguments(
+    pair: str, form: str, dtype: torch.dtype, shape: tuple[int, ...] = _SHAPE, across: bool = True
+) -> tuple:
+    """Uninitialised ones. `shape` has the number of groups, the rows of each, K and N."""
+    (first, second, interval), (number, height, depth, cols) = PAIRS[pair], shape
+    a = _operand(first, number, height, depth, form == "outer")
     if form == "outer":
-        backend.grouped_outer(a, _operand(second, _SIZE, cols, True), interval, dtype)
-        return
-    rows, bias = a.groups.sources, torch.empty((_NUMBER, cols), dtype=dtype, device=_CPU)
-    epilogue = {
+        return a, _operand(second, number, height, cols, True), interval, dtype
+    height, width = (depth, cols) if across else (cols, depth)
+    b = _operand(second, number, height, width, across)
+    rows, bias = a.groups.sources, torch.empty((number, cols), dtype=dtype, device=_CPU)
+    epilogues = {
         "padded": GroupedEpilogue(cols, None, dtype),
         "scattered": GroupedEpilogue(cols, bias, dtype, rows[:, None], rows),
         "summed": GroupedEpilogue(cols, None, dtype, rows.view(-1, 2), rows, rows.float()),
-    }[form]
-    backend.grouped_matmul(a, _operand(second, _SIZE, cols, True), interval, epilogue)
+    }
+    return a, b, interval, epilogues[form]
+
+
+def _launch(pair: str, form: str, dtype: torch.dtype, shape: tuple[int, ...] = _SHAPE) -> None:
+    function = backend.grouped_outer if form == "outer" else backend.grouped_matmul
+    function(*arguments(pair, form, dtype, shape))
 
 
 def needs(pair: str, form: str, arch: int) -> dict[str, list[str]]:
@@ -87,5 +95,5 @@ def grouped_gemms(
     for pair, form in _CASES[arch]:
         # Master weights, and so their gradients, are often fp32.
         dtype = torch.float32 if form == "outer" and "fast" not in pair else torch.bfloat16
-        run = functools.partial(launch, pair, form, dtype)
+        run = functools.partial(_launch, pair, form, dtype)
         yield f"grouped {form} {pair}", (run, needs(pair, form, arch))

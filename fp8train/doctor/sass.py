@@ -56,10 +56,10 @@ def fetches_before_any_loop(code: Sequence[Instruction]) -> bool:
     product = next((one.address for one in code if "MMA" in one.opcode), None)
     if first is None or product is None:
         return False
-    # A loop that holds no MMA only repeats the fetch's own instruction, or a wait.
+    # Only loops with an MMA count. One may hold the last exit, and then ends right after it.
     return not any(
         one.target is not None and one.target <= first and one.address >= product
-        for one in code[:end]
+        for one in code[: end + 2]
     )
 
 

@@ -29,7 +29,7 @@ from fp8train.bench import host
 from fp8train.demo import config
 from fp8train.demo.model import ByteModel, next_byte_loss
 from fp8train.doctor import compiled as doctor
-from fp8train.doctor import stub_driver
+from fp8train.doctor import gemm_checks, grouped_gemm_launches, stub_driver
 from fp8train.doctor.machine_code import disassemble
 from fp8train.doctor.stub_driver import absent_gpu, compiling_for, watching
 from fp8train.formats import Scheme
@@ -281,6 +281,37 @@ def check_that_a_remembered_kernel_is_tritons_pick():
 
         with without_compiling() as picks:
             walk(make)
+
+
+def check_that_one_grouped_gemm_serves_any_groups_rows_and_layout():
+    forms = st.sampled_from(["padded", "scattered", "summed", "outer"])
+
+    def kernels(run, *arguments):
+        picks.clear()
+        run(*grouped_gemm_launches.arguments(*arguments))
+        assert picks and all(ours is tritons for ours, tritons in picks)
+        return [id(ours) for ours, _ in picks]
+
+    @seeded(100)
+    @given(st.sampled_from(list(gemm_checks.PAIRS)), forms, floats, sizes, sizes, devices)
+    def compare(pair, form, dtype, depth, cols, device):
+        run = backend.grouped_outer if form == "outer" else backend.grouped_matmul
+        call, shape = (pair, form, dtype), (1, 1, depth, cols)
+        with on_device(*device):
+            real = kernels(run, *call, shape)
+            for number, rows in ((16, 1), (3, 1100)):
+                assert kernels(run, *call, (number, rows, depth, cols)) == real
+            # Native NVFP4 takes shorter steps where the groups lie across.
+            if pair != "nvfp4":
+                assert kernels(run, *call, shape, False) == real
+            # The self-check's samples are longer or shorter, but keep the remainders.
+            kept = gpu_backend._grouped_as_for(run, *grouped_gemm_launches.arguments(*call, shape))
+            with trust.trial():
+                other = (3, 130, depth % 128 + (1024 if depth < 1024 else 256), cols)
+                assert kernels(kept, *call, other) == real
+
+    with without_compiling() as picks:
+        compare()
 
 
 def check_that_offsets_past_32_bits_get_their_own_kernel():

@@ -101,6 +101,20 @@ def test_a_drain_counts_only_if_no_step_avoids_it(loop, drains):
     assert sass.drains_in_every_step(listing(code)) == drains
 
 
+@pytest.mark.parametrize(
+    ("code", "ahead"),
+    [
+        (["UTMALDG.2D", "QGMMA R1", "UTMALDG.2D", "@P0 BRA 0x10", "EXIT"], True),
+        (["UTMALDG.2D", "@P1 BRA 0x0", "QGMMA R1", "@P0 BRA 0x20", "EXIT"], True),
+        (["UTMALDG.2D", "QGMMA R1", "@P0 BRA 0x0", "EXIT"], False),
+        (["UTMALDG.2D", "QGMMA R1", "@P0 BRA 0x10", "@P1 EXIT", "BRA 0x0"], False),
+        (["QGMMA R1", "EXIT"], False),
+    ],
+)
+def test_loads_run_ahead_only_if_they_begin_outside_the_loops(code, ahead):
+    assert sass.fetches_before_any_loop(listing(code)) == ahead
+
+
 def test_instructions_are_counted_in_the_loop_that_loads():
     body = ["LDG.E.128 R4, [R2]", "FMUL R4, R4, R1", "NOP", "STG.E [R2], R4"]
     slow_path = ["EXIT", "MUFU.RCP R0, R0", "RET.REL.NODEC R2 0x0"]

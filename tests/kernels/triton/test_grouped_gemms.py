@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from itertools import pairwise
 
 import pytest
 import torch
@@ -54,7 +55,7 @@ def run(where, function, *arguments):
 
 def spans(q):
     starts = q.groups.starts.tolist()
-    return [slice(start, end) for start, end in zip(starts, starts[1:], strict=False)]
+    return [slice(start, end) for start, end in pairwise(starts)]
 
 
 def looped_matmul(a, b, cols, bias):
