@@ -50,16 +50,13 @@ def drains_in_every_step(code: Sequence[Instruction]) -> bool:
 
 
 def fetches_before_any_loop(code: Sequence[Instruction]) -> bool:
-    """Whether TMA starts outside every loop, as it does if one pipeline runs through all tiles."""
-    end = max(index for index, one in enumerate(code) if one.opcode == "EXIT")
+    """Whether TMA starts outside the MMAs' loops, so that one pipeline runs through all tiles."""
     first = next((one.address for one in code if one.opcode.startswith("UTMALDG")), None)
-    product = next((one.address for one in code if "MMA" in one.opcode), None)
+    product = next((one.address for one in code if re.match(r"\w+MMA", one.opcode)), None)
     if first is None or product is None:
         return False
-    # Only loops with an MMA count. One may hold the last exit, and then ends right after it.
     return not any(
-        one.target is not None and one.target <= first and one.address >= product
-        for one in code[: end + 2]
+        one.target is not None and one.target <= first and one.address >= product for one in code
     )
 
 

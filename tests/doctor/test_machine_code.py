@@ -105,9 +105,9 @@ def test_a_drain_counts_only_if_no_step_avoids_it(loop, drains):
     ("code", "ahead"),
     [
         (["UTMALDG.2D", "QGMMA R1", "UTMALDG.2D", "@P0 BRA 0x10", "EXIT"], True),
-        (["UTMALDG.2D", "@P1 BRA 0x0", "QGMMA R1", "@P0 BRA 0x20", "EXIT"], True),
+        (["HFMA2.MMA R1", "UTMALDG.2D", "@P1 BRA 0x10", "QGMMA R1", "@P0 BRA 0x30"], True),
         (["UTMALDG.2D", "QGMMA R1", "@P0 BRA 0x0", "EXIT"], False),
-        (["UTMALDG.2D", "QGMMA R1", "@P0 BRA 0x10", "@P1 EXIT", "BRA 0x0"], False),
+        (["UTMALDG.2D", "QGMMA R1", "@P0 BRA 0x10", "@P1 EXIT", "NOP", "BRA 0x0"], False),
         (["QGMMA R1", "EXIT"], False),
     ],
 )
