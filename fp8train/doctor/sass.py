@@ -49,6 +49,17 @@ def drains_in_every_step(code: Sequence[Instruction]) -> bool:
     return not any(returns(index) for index, one in enumerate(code) if "GMMA" in one.opcode)
 
 
+def fetches_before_any_loop(code: Sequence[Instruction]) -> bool:
+    """Whether TMA starts outside the MMAs' loops, so that one pipeline runs through all tiles."""
+    first = next((one.address for one in code if one.opcode.startswith("UTMALDG")), None)
+    product = next((one.address for one in code if re.match(r"\w+MMA", one.opcode)), None)
+    if first is None or product is None:
+        return False
+    return not any(
+        one.target is not None and one.target <= first and one.address >= product for one in code
+    )
+
+
 def instructions_per_tile(code: Sequence[Instruction]) -> int:
     """What each thread issues for one tile: the longest loop that loads, or else the whole kernel.
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8train.formats import QuantizedTensor, Scheme
+from fp8train.formats.grouped import GROUP_ROWS, GroupedTensor
 from fp8train.formats.scheme import ceil_div
 from fp8train.kernels import cublas, tiles
 from fp8train.kernels.bounds import PROMOTION_DEPTH
@@ -64,6 +65,7 @@ class Choice(NamedTuple):
     packed: bool  # whether they are contiguous and aligned
     promote_every: int
     target: Target
+    whole: bool = False  # whether a tile is stored at once, and not in halves
 
     def __str__(self) -> str:
         if self.implementation == "cublas":
@@ -120,6 +122,39 @@ def choose(fields: tuple, target: Target, with_cublas: bool = False) -> Choice:
     if with_cublas and product.scales in entries[size].cublas and suits_cublas(product, target):
         choice = choice._replace(implementation="cublas")
     _log.debug("%s: %s", product, choice)
+    return choice
+
+
+def describe_grouped(
+    a: GroupedTensor, b: GroupedTensor, promote_every: int, cols: int, out_dtype: torch.dtype
+) -> tuple:
+    """The fields of a `Product` that stands for one group's, of any size that the routing gives."""
+    # A ragged reduction may always be longer than the interval of promotion.
+    depth = promote_every + GROUP_ROWS if a.across else a.data.shape[1]
+    keys = a.scheme.key, b.scheme.key
+    return GROUP_ROWS, depth, cols, *keys, promote_every, out_dtype, None, False, "strided"
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_grouped(fields: tuple, outer: bool, across: bool, target: Target) -> Choice:
+    """The large tile, cut so that it spans no two groups.
+
+    `outer` is for a ragged reduction, and `across` for a second operand whose groups lie so.
+    Neither the rows nor the number of groups has a say, so a change in them compiles nothing.
+    """
+    product = Product(*fields)
+    family = family_of(product, target.arch)
+    tile = tiles.families(target.arch)[family]["large"].tile
+    run = GROUP_ROWS // 2 if family == "nvfp4" else GROUP_ROWS
+    k = min(tile.k, run) if across else tile.k
+    # Shorter steps get more stages, so that as many bytes are in flight.
+    tile = tile._replace(m=min(tile.m, GROUP_ROWS), k=k, stages=tile.stages * tile.k // k)
+    choice = from_entry(product, target, "large", Entry(tile))
+    if outer and target.arch == 90 and choice.tile.n <= 128:
+        # These tiles have few steps, so the wait between two halves would weigh more than a stage.
+        tile = tiles.fit(choice.tile, target, family, True, 2 * product.out_dtype.itemsize)
+        choice = choice._replace(tile=tile, whole=True)
+    _log.debug("groups of %s: %s", product, choice)
     return choice
 
 
@@ -191,3 +226,4 @@ def forget() -> None:
     """Read the table again at the next choice."""
     tiles.families.cache_clear()
     choose.cache_clear()
+    choose_grouped.cache_clear()
