@@ -4,6 +4,7 @@ Every source, a live model included, becomes `Contents`, and every writer takes 
 """
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,35 +27,56 @@ BATCH_SIZE = SHARD_SIZE // 8
 
 @dataclass(frozen=True)
 class Plain:
-    """A tensor that is kept as it is."""
+    """A tensor that is kept as it is. If it has 3 dimensions, `part` reads one matrix alone."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    part: Callable[[int], Tensor] | None = None
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def to(self, dtype: torch.dtype) -> "Plain":
+        own = self.part
+        part = None if own is None else lambda index: own(index).to(dtype)
+        return Plain(dtype, self.shape, lambda: self.read().to(dtype), part)
+
+
+Kind = TypeVar("Kind", bound="Quantized")
+
 
 @dataclass(frozen=True)
-class Layer:
-    """A quantized weight. `master`, where the source has it, reads the unquantized matrix."""
+class Quantized:
+    """A quantized weight: a `Layer` or a `Stack`."""
 
     record: Record
-    read: Callable[[], CompactTensor | QuantizedTensor]
-    master: Callable[[], Tensor] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The weight's shape in a state dict."""
-        return self.record.shape[:: -1 if self.record.transposed else 1]
+        return self.record.stored_shape
 
     @property
     def nbytes(self) -> int:
         scheme, (rows, cols) = self.record.scheme, self.record.shape
         scales = math.prod(scheme.scale_shape(rows, cols)) * scheme.scale_dtype.itemsize
-        return rows * scheme.row_bytes(cols) + scales
+        return (self.record.groups or 1) * (rows * scheme.row_bytes(cols) + scales)
+
+    def unquantized(self, dtype: torch.dtype, *, master: bool = False) -> Plain:
+        """The weight as a state dict holds it; with `master`, unrounded if the source allows."""
+        raise NotImplementedError
+
+    def noting(self: Kind, **changes: Any) -> Kind:
+        return dataclasses.replace(self, record=dataclasses.replace(self.record, **changes))
+
+
+@dataclass(frozen=True)
+class Layer(Quantized):
+    """One quantized matrix. `master`, where the source has it, reads the unquantized one."""
+
+    read: Callable[[], CompactTensor | QuantizedTensor]
+    master: Callable[[], Tensor] | None = None
 
     def dequantize(self) -> Tensor:
         """The matrix in fp32."""
@@ -64,19 +86,44 @@ class Layer:
         return matrix.dequantize()
 
     def unquantized(self, dtype: torch.dtype, *, master: bool = False) -> Plain:
-        """The weight as a state dict holds it; with `master`, unrounded if the source allows."""
-
         def read() -> Tensor:
             matrix = self.master() if master and self.master else self.dequantize()
             return (matrix.t() if self.record.transposed else matrix).to(dtype).contiguous()
 
         return Plain(dtype, self.shape, read)
 
-    def noting(self, **changes: Any) -> "Layer":
-        return dataclasses.replace(self, record=dataclasses.replace(self.record, **changes))
+
+@dataclass(frozen=True)
+class Stack(Quantized):
+    """Quantized matrices of one shape, such as experts. Each is read alone, by its index."""
+
+    read: Callable[[int], CompactTensor | QuantizedTensor]
+    master: Callable[[int], Tensor] | None = None
+
+    def member(self, index: int) -> Layer:
+        """One matrix, as the layer that it would be alone."""
+        static = None if self.record.static_inputs is None else self.record.static_inputs[index]
+        record = dataclasses.replace(
+            self.record, groups=0, static_inputs=None, static_input=static, tied_to=None
+        )
+        master = None if self.master is None else functools.partial(self.master, index)
+        return Layer(record, functools.partial(self.read, index), master)
+
+    def unquantized(self, dtype: torch.dtype, *, master: bool = False) -> Plain:
+        def part(index: int) -> Tensor:
+            return self.member(index).unquantized(dtype, master=master).read()
+
+        def read() -> Tensor:
+            first = part(0)
+            whole = first.new_empty(self.shape)
+            for index in range(len(whole)):
+                whole[index] = part(index) if index else first
+            return whole
+
+        return Plain(dtype, self.shape, read, part)
 
 
-Entry = Plain | Layer
+Entry = Plain | Quantized
 Sized = TypeVar("Sized", bound=Entry)
 
 
@@ -95,11 +142,16 @@ class Contents:
     def layers(self) -> dict[str, Layer]:
         return {key: entry for key, entry in self.entries.items() if isinstance(entry, Layer)}
 
+    @property
+    def quantized(self) -> dict[str, Quantized]:
+        """The layers and the stacks."""
+        return {key: entry for key, entry in self.entries.items() if isinstance(entry, Quantized)}
+
     def owner(self, key: str) -> str:
         """The key of the entry with the most exact values for `key`."""
         key = self.tied.get(key, key)
         entry = self.entries[key]
-        master = entry.record.tied_to if isinstance(entry, Layer) else None
+        master = entry.record.tied_to if isinstance(entry, Quantized) else None
         return master if master is not None and master in self.entries else key
 
     def agree(self, first: str, second: str) -> bool:
@@ -108,10 +160,16 @@ class Contents:
             return True
         entries = (self.entries[self.owner(key)] for key in (first, second))
         one, other = (
-            (e.unquantized(torch.float32, master=True) if isinstance(e, Layer) else e).read()
+            (e.unquantized(torch.float32, master=True) if isinstance(e, Quantized) else e).read()
             for e in entries
         )
         return one.shape == other.shape and bool((one == other).all())
+
+    def misfit(self, key: str, shape: Sequence[int], expected: Sequence[int]) -> ValueError:
+        return ValueError(
+            f"{self.origin}: tensor {key!r} has shape {list(shape)}, "
+            f"but the model's has {list(expected)}"
+        )
 
     def all_keys(self) -> list[str]:
         return [*self.entries, *self.tied]
@@ -129,7 +187,7 @@ class Contents:
                 else:
                     tied[short] = first[source]
         for key, entry in entries.items():
-            if isinstance(entry, Layer) and entry.record.tied_to is not None:
+            if isinstance(entry, Quantized) and entry.record.tied_to is not None:
                 entries[key] = entry.noting(tied_to=first.get(entry.record.tied_to))
         versions = {
             name[len(prefix) :]: version

@@ -2,7 +2,7 @@
 
 import torch
 
-from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Layer
+from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Quantized
 from fp8train.checkpoint.huggingface import folder
 from fp8train.checkpoint.layouts import native
 from fp8train.checkpoint.sources import CONFIG
@@ -22,7 +22,7 @@ def import_checkpoint(
 ) -> Contents:
     """Write `source` as the native file `out`, or dequantized as the folder `out`."""
     (contents, base), output = folder.open_with_base(source), Location.of(out)
-    if not contents.layers:
+    if not contents.quantized:
         raise ValueError(
             f"{contents.origin} has no quantized layer; to quantize it, use fp8train export"
         )
@@ -52,5 +52,5 @@ def _write_dequantized(
     whole = Contents(contents.origin, "unquantized", {})
     for key in contents.all_keys():
         entry = contents.entries[contents.owner(key)]
-        whole.entries[key] = entry.unquantized(dtype) if isinstance(entry, Layer) else entry
+        whole.entries[key] = entry.unquantized(dtype) if isinstance(entry, Quantized) else entry
     folder.write_folder(whole, out, base, shard_size)

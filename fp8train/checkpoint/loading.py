@@ -1,9 +1,8 @@
 """Filling a model, or a state dict, from any source."""
 
 import copy
-import itertools
 import warnings
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,28 +14,18 @@ from fp8train.checkpoint.contents import (
     BATCH_SIZE,
     Contents,
     Entry,
-    Layer,
+    Quantized,
+    Stack,
     batches,
-    compact,
-    layout_backend,
-    moved,
     prefixes,
 )
-from fp8train.checkpoint.layouts import native
+from fp8train.checkpoint.frozen_loading import freeze_modules, weights_to_freeze
+from fp8train.checkpoint.sharded_stacks import own_shard
 from fp8train.checkpoint.sources import open_source
 from fp8train.checkpoint.storage.paths import PathLike
 from fp8train.checkpoint.storage.safetensors_io import F4
-from fp8train.conversion.class_swap import own_class
-from fp8train.conversion.convert import revert
-from fp8train.conversion.converters import converter_for, weights_of
-from fp8train.conversion.freezing import freeze
 from fp8train.dtensors import is_dtensor
-from fp8train.formats.record import Record
-from fp8train.kernels import layout
-from fp8train.modules.base import Fp8Module
-from fp8train.modules.frozen import FrozenLinear
-from fp8train.modules.linear import Fp8Linear
-from fp8train.recipes import Recipe
+from fp8train.modules.frozen_base import FrozenModule
 from fp8train.scaling.scaled_module import plain_name
 
 
@@ -72,7 +61,7 @@ def load_dequantized(path: PathLike, dtype: torch.dtype = torch.float32) -> dict
 
 
 def _values(entry: Entry, dtype: torch.dtype) -> Tensor:
-    return (entry.unquantized(dtype) if isinstance(entry, Layer) else entry).read()
+    return (entry.unquantized(dtype) if isinstance(entry, Quantized) else entry).read()
 
 
 @torch.no_grad()
@@ -88,8 +77,8 @@ def load(
         model: A plain, converted, sharded or meta model.
         path: A file from `save`, a Lightning checkpoint, or another library's file or folder, as a
             local path or an fsspec URL.
-        frozen: Whether each quantized layer keeps only its data and scales. It then computes what
-            the saved layer did in eval mode.
+        frozen: Whether quantized layers and experts keep only their data and scales. They then
+            compute what the saved ones did in eval mode.
         static_inputs: Whether frozen layers use the file's input scales, as a server does.
 
     Raises:
@@ -113,8 +102,8 @@ def load(
     spelling, modules = {plain_name(key): key for key in state}, saving.modules_by_weight(model)
     contents = open_source(path)
     contents = contents.beneath(contents.prefix_for(list(spelling)))
-    layers = _layers_to_freeze(contents, modules, static_inputs) if frozen else {}
-    hidden = {name for key in layers for name in (key, *saving.stand_ins(key, modules[key]))}
+    layers = weights_to_freeze(contents, modules, static_inputs) if frozen else {}
+    hidden = {name for key in layers for name in (key, *saving.stand_ins(modules, key))}
     targets = {key: state[spelling[key]] for key in spelling if key not in hidden}
     identity = saving.identities(model)
     owners = _match(contents, targets, layers, modules, identity)
@@ -123,13 +112,12 @@ def load(
     contents.verify()
 
     if frozen:
-        _freeze_layers(layers, modules, static_inputs)
+        freeze_modules(layers, modules, static_inputs)
     _leave_meta(model, unsaved)
 
     def fill(batch: Mapping[str, Entry], versions: Mapping[str, Any]) -> None:
         values: Any = OrderedDict(
-            (spelling[key], _like(_values(entry, targets[key].dtype), targets[key]))
-            for key, entry in batch.items()
+            (spelling[key], _like(entry, targets[key])) for key, entry in batch.items()
         )
         values._metadata = {
             name: {**own, "version": versions.get(plain_name(name), own.get("version"))}
@@ -172,8 +160,11 @@ def _accelerate_hooks(model: nn.Module) -> Iterator[Any]:
         yield from getattr(hook, "hooks", (hook,))
 
 
-def _like(value: Tensor, target: Any) -> Tensor:
-    """Every rank has read the whole tensor, so each takes its own part without a collective."""
+def _like(entry: Entry, target: Any) -> Tensor:
+    """Every rank reads the file, so each takes its own part without a collective."""
+    if is_dtensor(target) and isinstance(entry, Stack):
+        return own_shard(entry.unquantized(target.dtype), target)
+    value = _values(entry, target.dtype)
     if not is_dtensor(target):
         return value
     from torch.distributed.tensor import distribute_tensor
@@ -184,15 +175,16 @@ def _like(value: Tensor, target: Any) -> Tensor:
 def _match(
     contents: Contents,
     targets: Mapping[str, Tensor],
-    layers: Mapping[str, Layer],
+    layers: Mapping[str, Quantized],
     modules: Mapping[str, nn.Module],
     identity: Mapping[str, int],
 ) -> dict[str, str]:
     """The entry that fills each of the model's tensors, once all are known to fit."""
     keys = dict.fromkeys(contents.all_keys())
     for key in keys:
-        if key in modules and key not in layers and saving.stand_ins(key, modules[key]):
-            kind = "frozen" if isinstance(modules[key], FrozenLinear) else "parametrized"
+        if key not in layers and saving.stand_ins(modules, key):
+            module, _ = saving.holder(modules, key)
+            kind = "frozen" if isinstance(module, FrozenModule) else "parametrized"
             raise ValueError(
                 f"{contents.origin}: tensor {key!r} cannot be written into a {kind} layer; "
                 "load into a plain model, or pass frozen=True if the tensor is quantized"
@@ -207,7 +199,7 @@ def _match(
             raise ValueError(f"{contents.origin}: the model's tensor {key!r} is not in the file")
         owner = contents.owner(name)
         if (shape := contents.entries[owner].shape) != target.shape:
-            raise _misfit(contents, name, shape, target.shape)
+            raise contents.misfit(name, shape, target.shape)
         if (getattr(contents.entries[owner], "dtype", None) == F4) != (target.dtype == F4):
             raise ValueError(f"{contents.origin}: tensor {name!r} cannot be cast to {target.dtype}")
         if is_dtensor(target) and target.is_meta:
@@ -227,90 +219,9 @@ def _match(
 def _may_tie(contents: Contents, first: str, second: str) -> bool:
     """Whether two entries can fill one tensor. Different recipes round one weight differently."""
     one, other = contents.entries[first], contents.entries[second]
-    if isinstance(one, Layer) and isinstance(other, Layer):
+    if isinstance(one, Quantized) and isinstance(other, Quantized):
         return one.record.recipe != other.record.recipe or contents.agree(first, second)
     return contents.agree(first, second)
-
-
-def _misfit(contents: Contents, key: str, shape: Any, expected: Any) -> ValueError:
-    return ValueError(
-        f"{contents.origin}: tensor {key!r} has shape {list(shape)}, "
-        f"but the model's has {list(expected)}"
-    )
-
-
-def _layers_to_freeze(
-    contents: Contents, modules: Mapping[str, Any], static_inputs: bool
-) -> dict[str, Layer]:
-    entries = {key: contents.entries[contents.tied.get(key, key)] for key in contents.all_keys()}
-    layers = {key: entry for key, entry in entries.items() if isinstance(entry, Layer)}
-    if not layers:
-        raise ValueError(f"{contents.origin} has no quantized layer to freeze")
-    for key, layer in layers.items():
-        module, where = modules.get(key), f"{contents.origin}: tensor {key!r}"
-        if module is None:
-            raise ValueError(f"{where} has no place in the model")
-        cls, weights = own_class(module), weights_of(module)
-        converted = isinstance(module, FrozenLinear) or "_plain_class" in vars(module)
-        known = converted or cls is Fp8Linear or converter_for(cls) is not None
-        if not known or [w.parameter for w in weights] != ["weight"] or "forward" in vars(module):
-            raise ValueError(
-                f"{where} belongs to a {type(module).__name__} with a forward of its own, which "
-                "cannot be frozen; load without frozen=True"
-            )
-        if any(map(is_dtensor, module.parameters())):
-            raise ValueError(f"{where} belongs to a sharded layer; load without frozen=True")
-        if (weights[0].stored_shape, weights[0].transposed) != (
-            layer.shape,
-            layer.record.transposed,
-        ):
-            raise _misfit(contents, key, layer.shape, weights[0].stored_shape)
-        _recipe(layer.record, module, where)
-    if static_inputs and all(layer.record.static_input is None for layer in layers.values()):
-        raise ValueError(
-            f"{contents.origin} has no static input scales; they come from training with delayed "
-            "scaling"
-        )
-    return layers
-
-
-def _recipe(record: Record, module: nn.Module, where: str = "") -> Recipe:
-    name, own = record.recipe.get("name"), getattr(module, "recipe", None)
-    if (recipe := saving.saved_recipe(record.recipe)) is not None:
-        return recipe
-    if isinstance(own, Recipe) and own.name == name:
-        return own
-    raise ValueError(f"{where} has the unknown recipe {name!r}; convert the model with it first")
-
-
-def _freeze_layers(
-    layers: Mapping[str, Layer], modules: Mapping[str, Any], static_inputs: bool
-) -> None:
-    by_device: dict[torch.device, dict[str, Entry]] = defaultdict(dict)
-    for key in {id(modules[key]): key for key in layers}.values():
-        device = next(_own_tensors(modules[key], recurse=True)).device
-        by_device[torch.device("cpu") if device.type == "meta" else device][key] = layers[key]
-    for device, entries in by_device.items():
-        for batch in batches(entries, BATCH_SIZE // 4):
-            matrices = [moved(m, device) for m in compact([layers[key].read() for key in batch])]
-            weights = layout.from_compact(matrices, layout_backend(device))
-            for key, weight in zip(batch, weights, strict=True):
-                module, record, gain = modules[key], layers[key].record, None
-                recipe, backend = _recipe(record, module), getattr(module, "backend", "auto")
-                if static_inputs and record.static_input is not None:
-                    gain = native.scalar(record.static_input).to(device)
-                    gain = gain if record.scheme.kind == "nvfp4" else gain.reciprocal()
-                if isinstance(module, Fp8Module):
-                    revert(module)
-                freeze(module, weight, record, recipe, backend, gain)
-    for module in modules.values():
-        # The saved model ran these in high precision.
-        if isinstance(module, Fp8Module) and "forward" not in module.recipe.high_precision:
-            revert(module)
-
-
-def _own_tensors(module: nn.Module, recurse: bool) -> Iterator[Tensor]:
-    return itertools.chain(module.parameters(recurse), module.buffers(recurse))
 
 
 def _unsaved_buffers(model: nn.Module, contents: Contents) -> dict[int, Tensor]:
@@ -322,7 +233,7 @@ def _unsaved_buffers(model: nn.Module, contents: Contents) -> dict[int, Tensor]:
     for name, module in modules.items():
         unsaved = {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
         unsaved = {key: old for key, old in unsaved.items() if old is not None and old.is_meta}
-        if not unsaved or isinstance(module, FrozenLinear):
+        if not unsaved or isinstance(module, FrozenModule):
             continue
         parts = name.split(".")
         above = (modules[".".join(parts[:end])] for end in range(len(parts), -1, -1))

@@ -1,10 +1,9 @@
-"""A live model as `Contents`. A sharded one is gathered to rank 0, a tensor at a time."""
+"""A live model as `Contents`. A sharded one is gathered to rank 0, a matrix at a time."""
 
-import dataclasses
 import functools
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,21 +11,30 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Layer, Plain, prefixes
+from fp8train.checkpoint.contents import (
+    SHARD_SIZE,
+    Contents,
+    Layer,
+    Plain,
+    Quantized,
+    Stack,
+    prefixes,
+)
 from fp8train.checkpoint.layouts import native
+from fp8train.checkpoint.quantizing import as_trained
+from fp8train.checkpoint.sharded_stacks import gather_matrix
 from fp8train.checkpoint.storage.paths import Location, PathLike
 from fp8train.checkpoint.storage.safetensors_io import why_unstorable
 from fp8train.dtensors import compute_device, is_dtensor
-from fp8train.formats import QuantizedTensor, Scheme
-from fp8train.formats.record import Record
-from fp8train.kernels.reference.rounding import gain_for
-from fp8train.modules.base import Fp8Module
-from fp8train.modules.frozen import BUFFERS, FrozenLinear
-from fp8train.recipes import Recipe
-from fp8train.recipes.names import RECIPES
-from fp8train.scaling.quantize import quantize
+from fp8train.modules.base import Fp8Module, Weight
+from fp8train.modules.frozen import FrozenLinear
+from fp8train.modules.frozen_base import FrozenModule, buffer_names
+from fp8train.modules.frozen_grouped import FrozenGrouped
+from fp8train.modules.grouped_base import GroupedModule
 from fp8train.scaling.scaled_module import join, plain_name
 
+# Reads the tensor of a key or, given an index, one matrix of it.
+Fetch = Callable[[str, int | None], Tensor]
 Result = TypeVar("Result")
 
 
@@ -90,51 +98,22 @@ def versions_in(state: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if type(value) is int and value != 1}
 
 
-def stand_ins(key: str, module: nn.Module) -> list[str]:
-    """The state-dict keys that hold a frozen or parametrized module's weight in place of `key`."""
-    stem = key.removesuffix("weight")
-    if isinstance(module, FrozenLinear):
-        return [stem + name for name in BUFFERS]
-    if parametrize.is_parametrized(module, "weight"):
-        inner = module.get_submodule("parametrizations.weight").state_dict()
-        return [f"{stem}parametrizations.weight.{name}" for name in inner]
+def holder(modules: Mapping[str, Any], key: str) -> tuple[Any, str]:
+    """The module of `modules_by_weight` that a key belongs to, or None, and the name within it."""
+    name, _, parameter = key.rpartition(".")
+    return modules.get(weight_key(name)), parameter
+
+
+def stand_ins(modules: Mapping[str, nn.Module], key: str) -> list[str]:
+    """The state-dict keys that hold a frozen or parametrized weight in place of `key`."""
+    module, parameter = holder(modules, key)
+    stem = key.removesuffix(parameter)
+    if isinstance(module, FrozenModule) and parameter in module._records:
+        return [stem + name for name in buffer_names(parameter)]
+    if module is not None and parametrize.is_parametrized(module, parameter):
+        inner = module.get_submodule(f"parametrizations.{parameter}").state_dict()
+        return [f"{stem}parametrizations.{parameter}.{name}" for name in inner]
     return []
-
-
-def static_input(recipe: Recipe, history: Tensor | None) -> float | None:
-    """The static input scale, or NVFP4's gain, that covers the whole history with its margin."""
-    delay, scheme = recipe.delay, recipe.scheme("input")
-    if delay is None or history is None or not (amax := history[0].max().cpu().view(1)) > 0:
-        return None
-    gain = gain_for(amax, scheme.largest / 2**delay.margin)
-    return float(gain if scheme.kind == "nvfp4" else gain.reciprocal())
-
-
-def quantizing(
-    weight: Plain, recipe: Recipe, backend: str = "auto", transposed: bool = False, **notes: Any
-) -> Layer:
-    """A layer that quantizes `weight` when it is read."""
-
-    def master() -> Tensor:
-        return weight.read().t() if transposed else weight.read()
-
-    def read() -> QuantizedTensor:
-        matrix = master()
-        # All backends cast to the same bits, and only the reference runs on a CPU.
-        return quantize(matrix, recipe, backend=backend if matrix.is_cuda else "reference")
-
-    scheme, (rows, cols) = recipe.scheme("weight"), weight.shape[:: -1 if transposed else 1]
-    stored = Scheme(scheme.kind, scheme.element, scheme.block_rows)
-    return Layer(Record(stored, (rows, cols), recipe.to_dict(), transposed, **notes), read, master)
-
-
-def saved_recipe(fields: Mapping[str, Any]) -> Recipe | None:
-    """The recipe of `Recipe.to_dict`, less its amax rule, which a file holds by name only."""
-    kind = RECIPES.get(str(fields.get("name")))
-    if kind is None:
-        return None
-    known = {field.name for field in dataclasses.fields(kind)} - {"amax_rule"}
-    return kind(**{name: value for name, value in fields.items() if name in known})
 
 
 @torch.no_grad()
@@ -148,8 +127,13 @@ def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result
     state = {plain_name(key): value for key, value in spelled.items()}
     describe = functools.partial(_describe, state, versions_in(spelled), modules, identities(model))
 
-    def fetch(key: str) -> Tensor:
-        value: Any = state[key] if key in state else _parametrized_weight(modules[key])
+    # A stack is asked for once per matrix, but its parametrization can only compute all of them.
+    parametrized = functools.lru_cache(1)(lambda key: _parametrized_weight(*holder(modules, key)))
+
+    def fetch(key: str, index: int | None) -> Tensor:
+        value: Any = state[key] if key in state else parametrized(key)
+        if index is not None:
+            return gather_matrix(value, index) if is_dtensor(value) else value[index]
         return _on_mesh_device(value).full_tensor() if is_dtensor(value) else value
 
     if not any(map(is_dtensor, state.values())):
@@ -157,15 +141,15 @@ def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result
     _check_same_tensors(state)
     if dist.get_rank() != 0:
         while (message := _broadcast(None))[0] == "gather":
-            fetch(message[1])
+            fetch(*message[1:])
         if message[0] == "failed":
             raise RuntimeError(f"rank 0 could not write the checkpoint: {message[1]}")
         return message[1]
 
-    def gather(key: str) -> Tensor:
+    def gather(key: str, index: int | None) -> Tensor:
         if key not in state or is_dtensor(state[key]):
-            _broadcast(("gather", key))
-        return fetch(key)
+            _broadcast(("gather", key, index))
+        return fetch(key, index)
 
     try:
         result = job(describe(gather))
@@ -198,9 +182,9 @@ def _on_mesh_device(tensor: Any) -> Any:
     return tensor.to(compute_device(tensor))
 
 
-def _parametrized_weight(module: Any) -> Tensor:
+def _parametrized_weight(module: Any, weight: str) -> Tensor:
     """In training mode, reading a spectral norm's weight would advance its power iteration."""
-    function = module.parametrizations.weight
+    function = module.parametrizations[weight]
     modes = {part: part.training for part in function.modules()}
     # A parametrization of DTensors may run collectives, so they must be on the mesh's device.
     shards = {
@@ -211,7 +195,9 @@ def _parametrized_weight(module: Any) -> Tensor:
     try:
         for part in modes:
             part.training = False
-        return torch.func.functional_call(function, shards, ()) if shards else module.weight
+        if shards:
+            return torch.func.functional_call(function, shards, ())
+        return getattr(module, weight)
     finally:
         for part, mode in modes.items():
             part.training = mode
@@ -222,7 +208,7 @@ def _describe(
     versions: dict[str, Any],
     modules: Mapping[str, nn.Module],
     identity: Mapping[str, int],
-    fetch: Callable[[str], Tensor],
+    fetch: Fetch,
 ) -> Contents:
     contents, rest = Contents("the model", "model", {}, versions=versions), {}
     for key, value in state.items():
@@ -232,22 +218,23 @@ def _describe(
             raise ValueError(f"the model's {key!r} {reason}")
         else:
             rest[key] = value
-    first: dict[int, str] = {}
-    for key, module in modules.items():
-        if (layer := _layer(key, module, state, fetch)) is not None:
-            for name in (key, *stand_ins(key, module)):
+    first: dict[int | tuple[int, str], str] = {}
+    for own, module in modules.items():
+        stem = own.removesuffix("weight")
+        for parameter, entry in _quantized(stem, module, state, fetch):
+            key, place = stem + parameter, (id(module), parameter)
+            for name in (key, *stand_ins(modules, key)):
                 rest.pop(name, None)
-            if first.setdefault(id(module), key) == key:
-                contents.entries[key] = layer
+            if first.setdefault(place, key) == key:
+                contents.entries[key] = entry
             else:
-                contents.tied[key] = first[id(module)]
+                contents.tied[key] = first[place]
     for key, value in rest.items():
         if key in identity and first.setdefault(identity[key], key) != key:
             contents.tied[key] = first[identity[key]]
         else:
-            read = functools.partial(fetch, key)
-            contents.entries[key] = Plain(value.dtype, tuple(value.shape), read)
-    for key, layer in contents.layers.items():
+            contents.entries[key] = _plain(key, value.dtype, tuple(value.shape), fetch)
+    for key, layer in contents.quantized.items():
         if key in identity and identity[key] in first:
             contents.entries[key] = layer.noting(tied_to=first[identity[key]])
         elif (master := layer.record.tied_to) is not None:
@@ -257,28 +244,56 @@ def _describe(
     return contents
 
 
-def _layer(
-    key: str, module: nn.Module, state: Mapping[str, Any], fetch: Callable[[str], Tensor]
-) -> Layer | None:
+def _plain(key: str, dtype: torch.dtype, shape: tuple[int, ...], fetch: Fetch) -> Plain:
+    part = functools.partial(fetch, key) if len(shape) == 3 else None
+    return Plain(dtype, shape, functools.partial(fetch, key, None), part)
+
+
+def _quantized(
+    stem: str, module: nn.Module, state: Mapping[str, Any], fetch: Fetch
+) -> Iterator[tuple[str, Quantized]]:
+    """Each of the module's weights that a file holds quantized, with its parameter's name."""
     if isinstance(module, FrozenLinear):
-        return Layer(module._record, module.quantized_weight)
-    if not isinstance(module, Fp8Module) or "forward" in module.recipe.high_precision:
-        return None
-    weight, *others = module._weights()
-    if others or weight.parameter != "weight" or len(weight.shape) > 2:
+        yield "weight", Layer(module._record, module.quantized_weight)
+    elif isinstance(module, FrozenGrouped):
+        for parameter, record in module._records.items():
+            yield parameter, Stack(record, functools.partial(module._matrix, parameter))
+    elif isinstance(module, Fp8Module) and "forward" not in module.recipe.high_precision:
+        for weight in _storable(stem, module, state):
+            yield weight.parameter, _trained(stem + weight.parameter, weight, state, fetch)
+
+
+def _storable(stem: str, module: Fp8Module, state: Mapping[str, Any]) -> list[Weight]:
+    """All of the module's weights or, with a warning, none."""
+    weights = module._weights()
+    dense = [(weight.parameter, len(weight.shape)) for weight in weights] == [("weight", 2)]
+    if not dense and not isinstance(module, GroupedModule):
         warnings.warn(
-            f"{module._label()} is not one matrix named weight, so the file holds it unquantized",
+            f"{module._label()} is not one matrix named weight, nor a grouped layer, so the file "
+            "holds it unquantized",
             stacklevel=2,
         )
-        return None
-    if key not in state and not parametrize.is_parametrized(module, "weight"):
-        warnings.warn(
-            f"{key!r} is not in the state dict, so the file holds that layer unquantized",
-            stacklevel=2,
+        return []
+    for weight in weights:
+        key = stem + weight.parameter
+        if key not in state and not parametrize.is_parametrized(module, weight.parameter):
+            warnings.warn(
+                f"{key!r} is not in the state dict, so the file holds that layer unquantized",
+                stacklevel=2,
+            )
+            return []
+    return weights
+
+
+def _trained(key: str, weight: Weight, state: Mapping[str, Any], fetch: Fetch) -> Quantized:
+    module, shape = weight.module, tuple(state[key].shape) if key in state else weight.stored_shape
+    if shape[:-2] != weight.shape[:-2]:
+        raise ValueError(
+            f"the model's {key!r} has shape {list(shape)}, but was converted as "
+            f"{list(weight.stored_shape)}. Shard it as a DTensor; after resizing it, call revert "
+            "and convert again"
         )
-        return None
-    shape = state[key].shape if key in state else weight.stored_shape
-    master = Plain(next(module.parameters()).dtype, tuple(shape), functools.partial(fetch, key))
+    master = _plain(key, next(module.parameters()).dtype, shape, fetch)
     slot = weight.caster("input").slot
-    static = static_input(module.recipe, None if slot is None else slot.history)
-    return quantizing(master, module.recipe, module.backend, weight.transposed, static_input=static)
+    history = None if slot is None else slot.history
+    return as_trained(master, module.recipe, history, module.backend, weight.transposed)

@@ -23,5 +23,6 @@ def run(args: argparse.Namespace) -> int:
             args.source, args.out, dequantize=args.dequantize, force=args.force
         )
     done = "dequantized" if args.dequantize else "kept as they were"
-    print(f"Wrote {args.out}: {len(read.layers)} layers of a {read.format} checkpoint, {done}.")
+    count = len(read.quantized)
+    print(f"Wrote {args.out}: {count} layers of a {read.format} checkpoint, {done}.")
     return 0

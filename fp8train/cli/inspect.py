@@ -12,6 +12,7 @@ from rich.table import Table
 
 from fp8train.checkpoint.contents import Contents
 from fp8train.checkpoint.sources import open_source
+from fp8train.formats.record import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     console.width = console.width if console.is_terminal else 1000
     files = len(contents.files)
     print(f"{args.source}: {contents.format}, {files} {'file' if files == 1 else 'files'}")
-    layers = contents.layers
+    layers = contents.quantized
     if layers:
         console.print(_table(contents))
     size = sum(layer.nbytes for layer in layers.values())
@@ -44,18 +45,25 @@ def _table(contents: Contents) -> Table:
     table = Table(box=None, pad_edge=False)
     for title in ("layer", "shape", "scheme", "recipe", "static input", "size"):
         table.add_column(title, overflow="fold", justify="right" if title == "size" else "left")
-    for key, layer in contents.layers.items():
+    for key, layer in contents.quantized.items():
         record = layer.record
         cells = (
             key.removesuffix(".weight"),
-            "x".join(map(str, record.shape)),
+            "x".join(map(str, (record.groups, *record.shape) if record.groups else record.shape)),
             f"{record.scheme.kind} {record.scheme.element}",
             str(record.recipe.get("name")),
-            "-" if record.static_input is None else f"{record.static_input:.4g}",
+            _static_input(record),
             decimal(layer.nbytes),
         )
         table.add_row(*(cell if cell.isprintable() else ascii(cell) for cell in cells))
     return table
+
+
+def _static_input(record: Record) -> str:
+    """A stack has one for each matrix, so it gets their range."""
+    if record.static_inputs is not None:
+        return f"{min(record.static_inputs):.4g} to {max(record.static_inputs):.4g}"
+    return "-" if record.static_input is None else f"{record.static_input:.4g}"
 
 
 @contextlib.contextmanager

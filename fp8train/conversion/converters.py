@@ -13,7 +13,7 @@ from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.modules.base import Fp8Module, Weight
 from fp8train.modules.conv1d import TransposedFp8Linear
 from fp8train.modules.experts import Fp8Experts
-from fp8train.modules.frozen import FrozenLinear
+from fp8train.modules.frozen_base import FrozenModule
 from fp8train.modules.grouped import Fp8GroupedLinear, GroupedLinear
 from fp8train.modules.linear import Fp8Linear
 from fp8train.pickling import derive
@@ -62,7 +62,7 @@ def obstacle(module: nn.Module, parent: nn.Module) -> str:
     cls = own_class(module)
     if isinstance(parent, nn.MultiheadAttention):
         return "MultiheadAttention never calls it"
-    if isinstance(module, FrozenLinear):
+    if isinstance(module, FrozenModule):
         return FROZEN
     if converter_for(cls) is None:
         base = next(filter(converter_for, cls.__mro__))

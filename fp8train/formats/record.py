@@ -21,3 +21,11 @@ class Record:
     # The exact multiplying factors of an imported NVFP4 layer, by the name of their reciprocal.
     reciprocals: Mapping[str, float] = field(default_factory=dict)
     tied_to: str | None = None  # an unquantized tensor that is this weight's master
+    groups: int = 0  # the number of matrices in a stacked weight, each of `shape`; 0 for one matrix
+    static_inputs: tuple[float, ...] | None = None  # a stacked weight's `static_input`, by matrix
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The weight's shape in a state dict."""
+        matrix = self.shape[:: -1 if self.transposed else 1]
+        return (self.groups, *matrix) if self.groups else matrix

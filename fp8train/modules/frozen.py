@@ -3,47 +3,22 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.formats.record import Record
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Delayed
-from fp8train.modules.function import Gemm, check_gradient
+from fp8train.modules.frozen_base import FrozenModule
+from fp8train.modules.function import check_gradient
 from fp8train.modules.inputs import map_nested, refuse_transforms
 from fp8train.modules.operands import transpose
 from fp8train.pickling import pickled_as
-from fp8train.recipes import Recipe
-from fp8train.recipes.names import portable, resolve
-
-# All hold integers, so that `.to(dtype)` cannot round them.
-BUFFERS = ("weight_codes", "weight_scale_bits", "weight_gain_bits")
-
-_DESCRIPTIONS = {"dtype", "device", "shape", "ndim", "layout"}
-_DESCRIPTIONS |= {"requires_grad", "is_meta", "is_cuda"}
-_DESCRIPTIONS |= {"size", "dim", "numel", "is_floating_point", "is_complex", "element_size"}
-
-
-class _AbsentWeight(Tensor):
-    """Tells adapters the weight's shape, dtype and device. An edit would be lost, so it raises."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name == "__repr__":
-            return "<the weight of a frozen FP8 layer>"
-        if name not in _DESCRIPTIONS:
-            raise RuntimeError(
-                "a frozen layer has no high-precision weight to read, change or merge into; "
-                "load the checkpoint without frozen=True"
-            )
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
 
 
 @pickled_as("FrozenLinear")
-class FrozenLinear(nn.Module):
+class FrozenLinear(FrozenModule):
     """Computes what an `Fp8Linear` does in eval mode. Inputs and the bias get gradients."""
 
     bias: Tensor | None
@@ -51,14 +26,13 @@ class FrozenLinear(nn.Module):
     weight_scale_bits: Tensor
     weight_gain_bits: Tensor | None
     _input_gain_bits: Tensor | None
-    _like: Tensor  # empty; follows the model's dtype
     _record: Record
     _scheme: Scheme
     _shape: tuple[int, int]
-    _input_scheme: Scheme
-    _grad_scheme: Scheme | None  # None: backward multiplies by the dequantized weight
-    recipe: Recipe
-    backend: str
+
+    @property
+    def _records(self) -> dict[str, Record]:
+        return {"weight": self._record}
 
     def quantized_weight(self) -> QuantizedTensor:
         scheme, gain = self._scheme, self.weight_gain_bits
@@ -72,8 +46,7 @@ class FrozenLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        shape = self._shape[:: -1 if self._record.transposed else 1]
-        return self._like.new_empty(()).expand(shape).as_subclass(_AbsentWeight)
+        return self._absent("weight")
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
@@ -108,18 +81,6 @@ class FrozenLinear(nn.Module):
         matrix = dispatch.cast(x, scheme, None, self.backend, delayed=delayed).rowwise
         assert matrix is not None
         return matrix
-
-    def _gemm(self, name: str) -> Gemm:
-        return Gemm(True, self.recipe.promotion_interval(name), self.backend)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"recipe": portable(self.recipe)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"recipe": resolve(state["recipe"])})
-
-    def reset_parameters(self) -> None:
-        raise RuntimeError("a frozen FP8 layer cannot be initialised again")
 
     def __repr__(self) -> str:
         rows, cols = self._shape

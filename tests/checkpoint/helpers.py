@@ -6,9 +6,12 @@ import ml_dtypes
 import numpy as np
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8train import convert
+from tests.experts_support import experts_of, routed
 
 # One recipe for each scheme.
 SCHEMES = {
@@ -59,6 +62,13 @@ def trained_llama(recipe, model=None, **options):
     return model
 
 
+def trained_experts(kind, recipe, **options):
+    """After one step, in which expert 1 saw no token."""
+    convert(experts := experts_of(kind, **options), recipe)
+    step(experts, experts(*routed(20)[:3]).square().mean())
+    return experts
+
+
 def snapshot(model):
     return {key: value.clone() for key, value in model.state_dict().items()}
 
@@ -68,6 +78,31 @@ def open_file(path):
         names = file.keys()
         header = json.loads(file.metadata().get("fp8train", "null"))
         return {name: file.get_tensor(name).clone() for name in names}, header
+
+
+def rewrite(path, edit):
+    tensors, header = open_file(path)
+    edit(tensors, header)
+    save_file(tensors, path, {"format": "pt", "fp8train": json.dumps(header)})
+
+
+def largest_allocation(call):
+    """The bytes of the largest tensor that an operator makes, rather than views or writes to."""
+    sizes = [0]
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if any(hasattr(kind, "device_mesh") for kind in types):
+                return NotImplemented  # a DTensor then calls again, with its local tensors
+            out = func(*args, **(kwargs or {}))
+            fresh = not (func.is_view or func._schema.is_mutable)
+            if fresh and type(out) is torch.Tensor and not out.is_meta:
+                sizes.append(out.untyped_storage().nbytes())
+            return out
+
+    with Watch():
+        call()
+    return max(sizes)
 
 
 def as_float(tensor, kind):

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from fp8train.checkpoint import saving
-from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Entry, Layer, Plain
+from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Entry, Layer, Plain, Quantized
 from fp8train.checkpoint.huggingface import folder, serving
 from fp8train.checkpoint.huggingface.folder import Base
-from fp8train.checkpoint.layouts import compressed_tensors, deepseek, native
+from fp8train.checkpoint.layouts import compressed_tensors, deepseek, tensors
+from fp8train.checkpoint.quantizing import quantizing
 from fp8train.checkpoint.sources import WEIGHTS, open_source
 from fp8train.checkpoint.storage import paths
 from fp8train.checkpoint.storage.paths import Location, PathLike
@@ -118,7 +119,7 @@ class _Export:
         halves = all(not layer.record.scheme.swizzled for layer in contents.layers.values())
         halves = halves and dtype == "float16" and self.format != "bf16"
         base.config["dtype"] = base.config["torch_dtype"] = "float16" if halves else "bfloat16"
-        naming = deepseek.tensor_names if self.format == deepseek.NAME else native.tensor_names
+        naming = deepseek.tensor_names if self.format == deepseek.NAME else tensors.tensor_names
         folder.write_folder(contents, self.out, base, self.shard_size, naming)
 
     def _within(self, source: Contents, model: Any) -> Contents:
@@ -162,7 +163,7 @@ class _Export:
                 entry = source.entries[source.tied.get(name, name)]
                 if len(tied) > 1:
                     entry = source.entries[source.owner(name)]
-                    entry = _in_bf16(key, entry, model) if isinstance(entry, Layer) else entry
+                    entry = _in_bf16(key, entry, model) if isinstance(entry, Quantized) else entry
                 if entry.shape != state[key].shape:
                     raise ValueError(
                         f"{source.origin}: tensor {name!r} has shape {list(entry.shape)}, but the "
@@ -170,12 +171,13 @@ class _Export:
                     )
                 entries[key] = entry
             for key in held if len(tied) > 1 and self.format != "bf16" else ():
-                if isinstance(source.entries.get(key), Layer):
+                if isinstance(source.entries.get(key), Quantized):
                     self.note("written in high precision, since it is tied", key)
         return Contents(source.origin, source.format, entries)
 
     def _quantize(self, contents: Contents, model: Any) -> dict[str, Any]:
         """Bring `contents` to what the format can hold, and return its `quantization_config`."""
+        _check_no_stacks(contents)
         modules = saving.modules_by_weight(model)
         if self.recipe is not None or not contents.layers:
             self._apply_recipe(contents, model)
@@ -183,7 +185,8 @@ class _Export:
             _check_layer(self.format, key, layer, modules[key])
         serving.keep_servable(contents, self.note)
         records = {k.removesuffix(".weight"): v.record for k, v in contents.layers.items()}
-        _check_model(records, model)
+        if not records:
+            raise ValueError("no layer can stay quantized in a server; use --format bf16")
         for name, record in records.items():
             kind, per_tensor = record.scheme.kind, record.recipe.get("name") in _PER_TENSOR
             if record.static_input is None and (per_tensor or kind == "nvfp4"):
@@ -209,7 +212,7 @@ class _Export:
             for choice in choose(model, ConversionOptions(recipe)):
                 key = saving.weight_key(choice.name)
                 if choice.recipe is not None and isinstance(weight := entries.get(key), Plain):
-                    entries[key] = saving.quantizing(weight, recipe)
+                    entries[key] = quantizing(weight, recipe)
             return
         for key, layer in contents.layers.items():
             old, new = layer.record, recipe.scheme("weight")
@@ -220,7 +223,7 @@ class _Export:
                     continue
                 self.note(f"requantized from {old.scheme.kind} to {new.kind}: rounded twice", key)
             weight = layer.unquantized(torch.float32, master=True)
-            entries[key] = saving.quantizing(
+            entries[key] = quantizing(
                 weight, recipe, transposed=old.transposed, static_input=static
             )
 
@@ -250,12 +253,12 @@ def _check_nothing_dropped(source: Contents, model: Any) -> None:
 
 
 def _in_bf16(key: str, entry: Entry, model: Any) -> Plain:
-    if isinstance(entry, Layer):
+    if isinstance(entry, Quantized):
         return entry.unquantized(torch.bfloat16, master=True)
     exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     if not entry.dtype.is_floating_point or entry.dtype == F4 or any(name in key for name in exact):
         return entry
-    return Plain(torch.bfloat16, entry.shape, lambda: entry.read().to(torch.bfloat16))
+    return entry.to(torch.bfloat16)
 
 
 def _check_layer(format: str, key: str, layer: Layer, module: nn.Module) -> None:
@@ -280,12 +283,11 @@ def _check_layer(format: str, key: str, layer: Layer, module: nn.Module) -> None
     raise ValueError(f"tensor {key!r} cannot be exported as {format}: {problem}; use {remedy}")
 
 
-def _check_model(records: dict[str, Any], model: Any) -> None:
-    if not records:
-        raise ValueError("no layer can stay quantized in a server; use --format bf16")
-    for key, parameter in model.named_parameters():
-        if ".experts." in key and parameter.dim() == 3:
+def _check_no_stacks(contents: Contents) -> None:
+    """Unquantized experts are refused too, since servers would take them to be quantized."""
+    for key, entry in contents.entries.items():
+        if len(entry.shape) == 3 and (isinstance(entry, Quantized) or ".experts." in key):
             raise ValueError(
-                f"tensor {key!r} holds stacked experts, which are not quantized, while servers "
-                "would take them to be; use --format bf16"
+                f"tensor {key!r} holds stacked experts, which fp8train cannot write in a server's "
+                "FP8 layout; use --format bf16"
             )

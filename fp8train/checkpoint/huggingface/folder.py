@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fp8train.checkpoint.contents import Contents
-from fp8train.checkpoint.layouts import native
+from fp8train.checkpoint.layouts import native, tensors
 from fp8train.checkpoint.sources import CONFIG, MODELOPT_CONFIG, WEIGHTS, open_source, weights_file
 from fp8train.checkpoint.storage import paths
 from fp8train.checkpoint.storage.paths import Location, PathLike
@@ -158,7 +158,7 @@ def write_folder(
     out: Location,
     base: Base | None,
     shard_size: int,
-    naming: Any = native.tensor_names,
+    naming: Any = tensors.tensor_names,
 ) -> None:
     """Nothing in `out` changes until all is written. Files of other names are left alone.
 

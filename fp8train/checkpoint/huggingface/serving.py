@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from fp8train.checkpoint.contents import Contents, Layer, compact
-from fp8train.checkpoint.layouts.native import scalar
+from fp8train.checkpoint.layouts.tensors import scalar
 from fp8train.conversion.architectures import sibling_groups
 from fp8train.formats import CompactTensor, QuantizedTensor, Scheme
 from fp8train.kernels import dispatch

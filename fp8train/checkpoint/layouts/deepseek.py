@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fp8train.checkpoint.contents import Contents
-from fp8train.checkpoint.layouts import native
+from fp8train.checkpoint.layouts import tensors
 from fp8train.checkpoint.layouts.reader import Reader
 
 NAME = "deepseek"
@@ -25,8 +25,8 @@ def read(reader: Reader, config: Mapping[str, Any]) -> Contents:
     return reader.finish(NAME)
 
 
-def tensor_names(key: str, kind: str) -> native.Names:
-    return native.tensor_names(key, kind)._replace(scales=key.removesuffix("weight") + _SCALES)
+def tensor_names(key: str, kind: str) -> tensors.Names:
+    return tensors.tensor_names(key, kind)._replace(scales=key.removesuffix("weight") + _SCALES)
 
 
 def config_for(unquantized: Sequence[str]) -> dict[str, Any]:

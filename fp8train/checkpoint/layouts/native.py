@@ -3,30 +3,21 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from fp8train.checkpoint.contents import (
-    Contents,
-    Entry,
-    Layer,
-    Plain,
-    batches,
-    compact,
-)
+from fp8train.checkpoint.contents import Contents, Entry, Layer, Plain, Stack, batches
+from fp8train.checkpoint.layouts.tensors import Names, shard_tensors, stack_names, tensor_names
 from fp8train.checkpoint.storage import checksums, paths
 from fp8train.checkpoint.storage.paths import Location, Put
 from fp8train.checkpoint.storage.safetensors_io import Shard, Stored, serialize
 from fp8train.formats import CompactTensor, Scheme
 from fp8train.formats.record import Record
-from fp8train.formats.scheme import round_up
 
 KIND = "model"
-
-_ALIGNMENT = 8
+_STACKS_VERSION = 2
 
 # Each scheme's elements and block heights.
 SCHEMES = {
@@ -36,24 +27,6 @@ SCHEMES = {
     "mxfp8": (("e4m3",), (1,)),
     "nvfp4": (("e2m1",), (1, 16)),
 }
-
-
-class Names(NamedTuple):
-    """What a file calls the tensors of one layer."""
-
-    data: str
-    scales: str
-    global_gain: str
-    static_input: str
-
-
-def tensor_names(key: str, kind: str) -> Names:
-    stem = key.removesuffix("weight")
-    if kind == "nvfp4":
-        suffixes = ("weight_packed", "weight_scale", "weight_global_scale", "input_global_scale")
-    else:
-        suffixes = ("weight", "weight_scale", "weight_global_scale", "input_scale")
-    return Names(*(stem + suffix for suffix in suffixes))
 
 
 def write(contents: Contents, file: Location, shard_size: int) -> None:
@@ -80,13 +53,15 @@ def write_shards(
     plan = list(batches(dict(sorted(contents.entries.items())), shard_size))
     weight_map: dict[str, str] = {}
     total = 0
+    # Every shard has the file's version, so that an older reader refuses whichever it opens.
+    stacked = any(isinstance(entry, Stack) for entry in contents.entries.values())
+    version = _STACKS_VERSION if stacked else 1
     for number, entries in enumerate(plan, start=1):
-        tensors = _read_tensors(entries, shard_size // 8, naming, weight_map)
+        tensors = shard_tensors(entries, shard_size, naming, weight_map)
         metadata, tag = {}, ""
         if sealed:
-            metadata = checksums.seal(
-                KIND, _describe(contents, entries, number, len(plan)), tensors
-            )
+            fields = _describe(contents, entries, number, len(plan))
+            metadata = checksums.seal(KIND, fields, tensors, version)
             tag = hashlib.sha256(metadata[checksums.KEY].encode()).hexdigest()[:16]
         name = file.name if len(plan) == 1 else paths.shard_name(file, number, len(plan), tag)
         put(name, serialize(tensors, metadata))
@@ -98,72 +73,36 @@ def write_shards(
         put(file.index.name, [json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"])
 
 
-def _read_tensors(
-    entries: Mapping[str, Entry],
-    batch_size: int,
-    naming: Callable[[str, str], Names],
-    taken: Mapping[str, str],
-) -> dict[str, Tensor]:
-    """One shard's tensors on the CPU. A device holds only one batch of them at a time."""
-    # Allocate once: small allocations among the temporaries of quantizing fragment the heap.
-    size = sum(entry.nbytes + 2 * _ALIGNMENT for entry in entries.values())
-    free = torch.empty(size, dtype=torch.uint8, device="cpu")
-
-    def keep(tensor: Tensor) -> Tensor:
-        nonlocal free
-        if tensor.nbytes > batch_size:  # copying a large tensor would double its memory
-            return tensor.cpu()
-        place, free = free[: tensor.nbytes], free[round_up(tensor.nbytes, _ALIGNMENT) :]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-    def quantized(layers: Mapping[str, Layer]) -> Iterator[tuple[str, Tensor]]:
-        matrices = compact([layer.read() for layer in layers.values()])
-        for (key, layer), matrix in zip(layers.items(), matrices, strict=True):
-            names = naming(key, matrix.scheme.kind)
-            yield from ((names.data, keep(matrix.data)), (names.scales, keep(matrix.scales)))
-            if matrix.global_gain is not None:
-                yield names.global_gain, matrix.global_gain.cpu()
-            if layer.record.static_input is not None:
-                yield names.static_input, scalar(layer.record.static_input)
-
-    found = [(key, keep(e.read())) for key, e in entries.items() if isinstance(e, Plain)]
-    for batch in batches({k: e for k, e in entries.items() if isinstance(e, Layer)}, batch_size):
-        found += quantized(batch)
-    tensors: dict[str, Tensor] = {}
-    for name, tensor in found:
-        if name in tensors or name in taken:
-            raise ValueError(f"tensor {name!r} has the name of an FP8 layer's scale; rename it")
-        tensors[name] = tensor
-    return tensors
-
-
-def scalar(value: float) -> Tensor:
-    return torch.tensor([value], dtype=torch.float32, device="cpu")
-
-
 def _describe(
     contents: Contents, entries: Mapping[str, Entry], number: int, count: int
 ) -> dict[str, Any]:
-    layers = {}
+    layers, stacks = {}, {}
     for key, entry in entries.items():
         if isinstance(entry, Layer):
-            record, scheme = entry.record, entry.record.scheme
-            optional = {
-                "transposed": record.transposed,
-                "reciprocals": dict(record.reciprocals),
-                "tied_to": record.tied_to,
-            }
-            layers[key.removesuffix("weight").removesuffix(".")] = {
-                "scheme": scheme.kind,
-                "element": scheme.element,
-                "block_rows": scheme.block_rows,
-                "shape": list(record.shape),
-                "recipe": dict(record.recipe),
-                **{name: value for name, value in optional.items() if value},
-            }
+            layers[key.removesuffix("weight").removesuffix(".")] = _fields(entry.record)
+        elif isinstance(entry, Stack):
+            stacks[key] = _fields(entry.record)
     tied = {alias: key for alias, key in contents.tied.items() if key in entries}
-    versions = {"versions": contents.versions} if number == 1 and contents.versions else {}
-    return {"layers": layers, "tied": tied, "shard": [number, count], **versions}
+    optional = {"stacks": stacks, "versions": contents.versions if number == 1 else {}}
+    present = {name: value for name, value in optional.items() if value}
+    return {"layers": layers, "tied": tied, "shard": [number, count], **present}
+
+
+def _fields(record: Record) -> dict[str, Any]:
+    scheme = record.scheme
+    optional = {
+        "transposed": record.transposed,
+        "reciprocals": dict(record.reciprocals),
+        "tied_to": record.tied_to,
+    }
+    return {
+        "scheme": scheme.kind,
+        "element": scheme.element,
+        "block_rows": scheme.block_rows,
+        "shape": [record.groups, *record.shape] if record.groups else list(record.shape),
+        "recipe": dict(record.recipe),
+        **{name: value for name, value in optional.items() if value},
+    }
 
 
 def read(file: Location, shards: list[Shard]) -> Contents:
@@ -173,12 +112,17 @@ def read(file: Location, shards: list[Shard]) -> Contents:
         if checksums.KEY not in shard.metadata:
             raise ValueError(f"{shard.file} is not a shard of {file}: it has no fp8train metadata")
         header = checksums.unseal(shard)
-        layers, rest = header.get("layers"), dict(shard.tensors)
-        if header.get("kind") != KIND or not isinstance(layers, dict):
+        layers: Any = header.get("layers")
+        rest = dict(shard.tensors)
+        stacks = header.get("stacks", {}) if header["version"] >= _STACKS_VERSION else {}
+        described = isinstance(layers, dict) and isinstance(stacks, dict)
+        if header.get("kind") != KIND or not described:
             raise ValueError(f"{shard.file} is damaged: its metadata describes no model")
         for name, fields in layers.items():
             key = f"{name}.weight" if name else "weight"
             contents.entries[key] = _layer(shard.file, key, fields, rest)
+        for key, fields in stacks.items():
+            contents.entries[key] = _stack(shard.file, key, fields, rest)
         checksums.check_header(shard, header)
         contents.entries |= {name: plain(stored) for name, stored in rest.items()}
         contents.tied |= header["tied"]
@@ -194,18 +138,19 @@ def read(file: Location, shards: list[Shard]) -> Contents:
 
 
 def plain(stored: Stored) -> Plain:
-    return Plain(stored.dtype, stored.shape, stored.read)
+    part = stored.read_part if len(stored.shape) == 3 else None
+    return Plain(stored.dtype, stored.shape, stored.read, part)
 
 
 def verify(shards: list[Shard]) -> int:
     checked = [stored for shard in shards for stored in shard.tensors.values() if stored.checksum]
     for stored in checked:
-        stored.read()
+        stored.verify()
     return len(checked)
 
 
-def _layer(file: Location, key: str, fields: Any, rest: dict[str, Stored]) -> Layer:
-    """Take the layer's tensors out of `rest`."""
+def _record(file: Location, key: str, fields: Any, dims: int) -> Record:
+    """All but the static input scales, which are tensors."""
     known = fields if isinstance(fields, dict) else {}
     kind, element, block_rows, shape, recipe = (
         known.get(name, "") for name in ("scheme", "element", "block_rows", "shape", "recipe")
@@ -217,27 +162,59 @@ def _layer(file: Location, key: str, fields: Any, rest: dict[str, Stored]) -> La
             f"{block_rows} rows); this fp8train reads {', '.join(SCHEMES)}"
         )
     sizes = list(map(type, shape)) if isinstance(shape, list) else None
-    if sizes != [int, int] or not isinstance(recipe, dict):
+    if sizes != [int] * dims or not isinstance(recipe, dict) or (dims == 3 and shape[0] < 1):
         raise ValueError(f"{file}: tensor {key!r} has damaged metadata: {fields}")
-    scheme, (rows, cols) = Scheme(kind, element, block_rows), shape
-    names = tensor_names(key, kind)
-    data = take(file, rest, names.data, (scheme.dtype,), [(rows, scheme.row_bytes(cols))])
-    scales = take(file, rest, names.scales, (scheme.scale_dtype,), [scheme.scale_shape(rows, cols)])
-    gain = static = None
-    if kind == "nvfp4":
-        gain = take(file, rest, names.global_gain, (torch.float32,), [(1,)])
-    if names.static_input in rest and kind in ("tensor", "row", "nvfp4"):
-        static = positive(take(file, rest, names.static_input, (torch.float32,), [(1,)]))
+    return Record(
+        Scheme(kind, element, block_rows),
+        (shape[-2], shape[-1]),
+        recipe,
+        transposed=known.get("transposed", False),
+        reciprocals=known.get("reciprocals", {}),
+        tied_to=known.get("tied_to"),
+        groups=shape[0] if dims == 3 else 0,
+    )
+
+
+def _take_weight(
+    file: Location, record: Record, names: Names, rest: dict[str, Stored]
+) -> tuple[Stored, Stored, Stored | None, Stored | None]:
+    """Take a weight's tensors out of `rest`, in the order of `Names`."""
+    scheme, (rows, cols) = record.scheme, record.shape
+
+    def one(name: str, dtype: torch.dtype, *shape: int) -> Stored:
+        leading = (record.groups,) if record.groups else ()
+        return take(file, rest, name, (dtype,), [(*leading, *shape)])
+
+    data = one(names.data, scheme.dtype, rows, scheme.row_bytes(cols))
+    scales = one(names.scales, scheme.scale_dtype, *scheme.scale_shape(rows, cols))
+    gain = one(names.global_gain, torch.float32, 1) if scheme.kind == "nvfp4" else None
+    has_static = names.static_input in rest and scheme.kind in ("tensor", "row", "nvfp4")
+    return data, scales, gain, one(names.static_input, torch.float32, 1) if has_static else None
+
+
+def _layer(file: Location, key: str, fields: Any, rest: dict[str, Stored]) -> Layer:
+    record = _record(file, key, fields, dims=2)
+    names = tensor_names(key, record.scheme.kind)
+    data, scales, gain, static = _take_weight(file, record, names, rest)
 
     def read() -> CompactTensor:
         global_gain = None if gain is None else gain.read()
-        return CompactTensor(data.read(), scales.read(), scheme, (rows, cols), global_gain)
+        return CompactTensor(data.read(), scales.read(), record.scheme, record.shape, global_gain)
 
-    transposed, reciprocals = known.get("transposed", False), known.get("reciprocals", {})
-    tied_to = known.get("tied_to")
-    return Layer(
-        Record(scheme, (rows, cols), recipe, transposed, static, reciprocals, tied_to), read
-    )
+    return Layer(record, read).noting(static_input=None if static is None else positive(static))
+
+
+def _stack(file: Location, key: str, fields: Any, rest: dict[str, Stored]) -> Stack:
+    record = _record(file, key, fields, dims=3)
+    names = stack_names(key, record.scheme.kind)
+    data, scales, gain, static = _take_weight(file, record, names, rest)
+
+    def read(index: int) -> CompactTensor:
+        codes, factors = data.read_part(index), scales.read_part(index)
+        global_gain = None if gain is None else gain.read_part(index)
+        return CompactTensor(codes, factors, record.scheme, record.shape, global_gain)
+
+    return Stack(record, read).noting(static_inputs=None if static is None else _positives(static))
 
 
 def take(
@@ -260,7 +237,12 @@ def take(
 
 
 def positive(stored: Stored) -> float:
-    value = float(stored.read())
-    if not 0 < value < math.inf:
-        raise stored.fault(f"must be a finite number above 0, got {value}")
-    return value
+    return _positives(stored)[0]
+
+
+def _positives(stored: Stored) -> tuple[float, ...]:
+    values = tuple(stored.read().flatten().tolist())
+    for value in values:
+        if not 0 < value < math.inf:
+            raise stored.fault(f"must be a finite number above 0, got {value}")
+    return values

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fp8train.checkpoint.contents import Contents, Entry, Layer
-from fp8train.checkpoint.layouts.native import plain, positive, scalar, take
+from fp8train.checkpoint.layouts.native import plain, positive, take
+from fp8train.checkpoint.layouts.tensors import scalar
 from fp8train.checkpoint.storage.safetensors_io import F4, Shard, Stored
 from fp8train.formats import CompactTensor, Scheme
 from fp8train.formats.elements import E4M3, E5M2, FLOAT_DTYPES, decode

@@ -5,23 +5,26 @@ from typing import Any
 
 from torch import Tensor
 
+from fp8train.checkpoint.storage.parts import Streamed
 from fp8train.checkpoint.storage.safetensors_io import (
     Shard,
     Stored,
     canonical,
     checksum,
     parse_json,
-    raw_bytes,
     spelling,
+    tensor_checksum,
 )
 
 KEY = "fp8train"
-VERSION = 1
+VERSION = 2  # the highest that is read. A file has the lowest that can describe it.
 
 
-def seal(kind: str, fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    checksums = {name: checksum(raw_bytes(tensor)) for name, tensor in tensors.items()}
-    header = {"version": VERSION, "kind": kind, **fields, "checksums": checksums}
+def seal(
+    kind: str, fields: Mapping[str, Any], tensors: Mapping[str, Tensor | Streamed], version: int = 1
+) -> dict[str, str]:
+    checksums = {name: tensor_checksum(tensor) for name, tensor in tensors.items()}
+    header = {"version": version, "kind": kind, **fields, "checksums": checksums}
     return {KEY: canonical({**header, "header_checksum": _digest(header, tensors)})}
 
 
@@ -34,7 +37,7 @@ def unseal(shard: Shard) -> dict[str, Any]:
             f"{shard.file} has format version {version}, but this fp8train reads up to {VERSION}; "
             "upgrade fp8train"
         )
-    if version != VERSION or not isinstance(checksums, dict):
+    if version not in range(1, VERSION + 1) or not isinstance(checksums, dict):
         raise ValueError(f"{shard.file} is damaged: its metadata lacks a version or checksums")
     for name in checksums:
         if name not in shard.tensors:
@@ -55,6 +58,6 @@ def check_header(shard: Shard, header: Mapping[str, Any]) -> None:
         )
 
 
-def _digest(header: Mapping[str, Any], tensors: Mapping[str, Tensor | Stored]) -> str:
+def _digest(header: Mapping[str, Any], tensors: Mapping[str, Tensor | Streamed | Stored]) -> str:
     table = {name: spelling(t.dtype, t.shape) for name, t in tensors.items()}
     return checksum(canonical([header, table]).encode())

@@ -5,6 +5,7 @@ The safetensors package reads them, and names their dtypes and shapes. This is d
 - Writing. The package needs all tensors on the CPU at once, orders metadata at random, and streams
   only to a local file, with mode 0600. Ours must stream from a GPU to any file system, and come
   out the same every time.
+- Reading one matrix of a stacked tensor; see `parts`.
 - Naming the tensor at which a damaged file goes wrong, which the package's errors do not.
 - Opening a version-1 file with a tensor name that is not Unicode, such as a path's stray bytes.
 """
@@ -26,11 +27,13 @@ import torch
 from safetensors import SafetensorError, TensorSpec, safe_open
 from torch import Tensor
 
+from fp8train.checkpoint.storage.parts import PartReader, Streamed, raw_bytes
 from fp8train.checkpoint.storage.paths import INDEX, Location, local_path
 
 F4 = torch.float4_e2m1fn_x2  # two values in each element; torch casts it to and from nothing
 
 _HEADER_LIMIT = 100_000_000  # that of the safetensors package
+_SMALL = 1 << 20  # the bytes that are not worth reading in parts
 
 
 def spelling(dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[str, list[int]]:
@@ -49,16 +52,14 @@ def canonical(value: Any) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
-def raw_bytes(tensor: Tensor) -> memoryview:
-    """A tensor's bytes in row-major order; not a copy if they already lie so on the CPU."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride(0) != 1:
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).numpy().data
-
-
 def checksum(data: Any) -> str:
     return f"{zlib.crc32(data):08x}"
+
+
+def tensor_checksum(tensor: Tensor | Streamed) -> str:
+    if isinstance(tensor, Streamed):
+        return f"{tensor.checksum():08x}"
+    return checksum(raw_bytes(tensor))
 
 
 def why_unstorable(tensor: Tensor) -> str | None:
@@ -71,14 +72,16 @@ def why_unstorable(tensor: Tensor) -> str | None:
     return None
 
 
-def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Iterator[Any]:
+def serialize(
+    tensors: Mapping[str, Tensor | Streamed], metadata: Mapping[str, str]
+) -> Iterator[Any]:
     """The pieces of a file. Wide types come first, which aligns every tensor."""
-    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
     table: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name in names:
         tensor = tensors[name]
-        start, end = end, end + tensor.numel() * tensor.element_size()
+        start, end = end, end + tensor.nbytes
         dtype, shape = spelling(tensor.dtype, tensor.shape)
         table[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     header = canonical(table).encode()
@@ -90,7 +93,8 @@ def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Ite
         )
     yield len(header).to_bytes(8, "little") + header
     for name in names:
-        yield raw_bytes(tensors[name])
+        tensor = tensors[name]
+        yield from tensor.pieces() if isinstance(tensor, Streamed) else [raw_bytes(tensor)]
 
 
 @dataclass
@@ -102,7 +106,9 @@ class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
     fetch: Callable[[], Tensor]
+    fetch_part: Callable[[int], Tensor] | None = None  # in a file that has stacked tensors
     checksum: str | None = None
+    _running: list[int] | None = None  # the checksum up to each part, once the whole has passed
 
     @property
     def nbytes(self) -> int:
@@ -119,12 +125,47 @@ class Stored:
             raise self.fault(f"cannot be read ({error}); copy or save the file again") from None
         if self.dtype == F4:  # a view of the mapped file
             tensor = tensor.clone()
-        if self.checksum is not None and (found := checksum(raw_bytes(tensor))) != self.checksum:
+        if self.checksum is not None:
+            self._compare(zlib.crc32(raw_bytes(tensor)))
+        return tensor
+
+    def read_part(self, index: int) -> Tensor:
+        """`read()[index]`. The first call checks the whole tensor, and each call its own part."""
+        if self.checksum is None:
+            return self._part(index)
+        running, part = self._running or self._check_parts(), self._part(index)
+        if zlib.crc32(raw_bytes(part), running[index]) != running[index + 1]:
+            raise self.fault("changed while it was being read; copy or save the file again")
+        return part
+
+    def verify(self) -> None:
+        """Check the checksum, holding no more than one matrix of a large stack."""
+        if len(self.shape) == 3 and self.nbytes > _SMALL:
+            self._check_parts()
+        else:
+            self.read()
+
+    def _part(self, index: int) -> Tensor:
+        assert self.fetch_part is not None
+        try:
+            return self.fetch_part(index)
+        except EOFError as error:
+            raise self.fault(f"cannot be read ({error}); copy or save the file again") from None
+
+    def _check_parts(self) -> list[int]:
+        running = [0]
+        for index in range(self.shape[0]):
+            running.append(zlib.crc32(raw_bytes(self._part(index)), running[-1]))
+        self._compare(running[-1])
+        self._running = running
+        return running
+
+    def _compare(self, crc: int) -> None:
+        if (found := f"{crc:08x}") != self.checksum:
             raise self.fault(
                 f"is damaged: its checksum is {found}, expected {self.checksum}; "
                 "copy or save the file again"
             )
-        return tensor
 
 
 @dataclass
@@ -152,9 +193,9 @@ def open_shard(file: Location) -> Shard:
             handle = mapped = safe_open(path, "pt", backend="pread")
         except (SafetensorError, OSError) as error:
             raise ValueError(_damage(file, path) or f"{file} cannot be read: {error}") from None
-        tensors = {}
-        for name in handle.offset_keys():
-            view = handle.get_slice(name)
+        tensors, views = {}, {name: handle.get_slice(name) for name in handle.offset_keys()}
+        parts = PartReader(path) if any(len(v.get_shape()) == 3 for v in views.values()) else None
+        for name, view in views.items():
             dtype, shape, source = _DTYPES.get(code := view.get_dtype()), view.get_shape(), handle
             if dtype is None or (dtype == F4 and shape[-1] % 2):
                 raise ValueError(f"{file}: tensor {name!r} is {code} {shape}, which torch lacks")
@@ -162,7 +203,9 @@ def open_shard(file: Location) -> Shard:
                 source = mapped = safe_open(path, "pt") if mapped is handle else mapped
                 shape[-1] //= 2
             own = names.get(name, name)
-            tensors[own] = Stored(file, own, dtype, tuple(shape), partial(source.get_tensor, name))
+            whole = partial(source.get_tensor, name)
+            part = None if parts is None else partial(parts.read, name, dtype, tuple(shape))
+            tensors[own] = Stored(file, own, dtype, tuple(shape), whole, part)
         return Shard(file, handle.metadata() or {}, tensors)
 
 

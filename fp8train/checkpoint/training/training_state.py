@@ -12,13 +12,8 @@ from torch import Tensor
 
 from fp8train.checkpoint.contents import Contents, Plain
 from fp8train.checkpoint.layouts import native
-from fp8train.checkpoint.saving import (
-    quantizing,
-    saved_recipe,
-    static_input,
-    versions_in,
-    weight_key,
-)
+from fp8train.checkpoint.quantizing import as_trained, saved_recipe
+from fp8train.checkpoint.saving import versions_in, weight_key
 from fp8train.checkpoint.storage import checksums, paths
 from fp8train.checkpoint.storage.paths import Location
 from fp8train.checkpoint.storage.safetensors_io import Shard, open_shard, serialize
@@ -106,11 +101,16 @@ def pickled_model(file: Location) -> Contents:
     entries = {}
     for key, value in weights.items() if isinstance(weights, Mapping) else ():
         if isinstance(value, Tensor):
-            entry = Plain(value.dtype, tuple(value.shape), value.detach().clone)
+            part = functools.partial(_matrix, value) if value.dim() == 3 else None
+            entry = Plain(value.dtype, tuple(value.shape), value.detach().clone, part)
             entries[key] = lazy.setdefault(json_tree.same_memory(value), entry)
     contents = _model(file, entries, checkpoint.get("callbacks", {}).get("FP8Callback", {}))
     contents.verify, contents.versions = lambda: verified, versions_in(weights)
     return contents
+
+
+def _matrix(stack: Tensor, index: int) -> Tensor:
+    return stack.detach()[index].clone()
 
 
 class _Inert:
@@ -165,13 +165,16 @@ def _model(file: Location, weights: Mapping[str, Any], callback: Mapping[str, An
         raise ValueError(f"{file} holds no state dict")
     contents, layers = Contents(str(file), "lightning", {}, files=[file]), {}
     for name, recipe_name in callback.get("recipes", {}).items():
-        key, fields = weight_key(name), callback.get("fields", {}).get(name, {"name": recipe_name})
+        # The callback names a weight by its module, unless the parameter has another name.
+        key = name if name in tensors else weight_key(name)
+        fields = callback.get("fields", {}).get(name, {"name": recipe_name})
         if (recipe := saved_recipe(fields)) is None or key not in tensors:
             raise ValueError(
                 f"{file}: tensor {key!r} is parametrized or has the unknown recipe "
                 f"{recipe_name!r}; use the .fp8.safetensors file beside it"
             )
-        if "forward" not in recipe.high_precision:
+        storable = key != name or len(tensors[key].shape) == 3
+        if storable and "forward" not in recipe.high_precision:
             layers[key] = name, recipe, tensors.pop(key)
     first: dict[int, str] = {}
     for key, entry in tensors.items():
@@ -181,11 +184,9 @@ def _model(file: Location, weights: Mapping[str, Any], callback: Mapping[str, An
             contents.tied[key] = first[id(entry)]
     for key, (name, recipe, weight) in layers.items():
         field = f"{name}.input.{recipe.scheme('input').element}.history".lstrip(".")
-        contents.entries[key] = quantizing(
-            weight,
-            recipe,
-            transposed=name in callback.get("transposed", ()),
-            static_input=static_input(recipe, callback.get("scales", {}).get(field)),
-            tied_to=first.get(id(weight)),
+        history = callback.get("scales", {}).get(field)
+        trained = as_trained(
+            weight, recipe, history, transposed=name in callback.get("transposed", ())
         )
+        contents.entries[key] = trained.noting(tied_to=first.get(id(weight)))
     return contents

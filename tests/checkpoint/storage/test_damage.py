@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 from fp8train import checkpoint
-from tests.checkpoint.helpers import mlp, open_file, snapshot, trained
+from tests.checkpoint.helpers import mlp, rewrite, snapshot, trained
 from tests.support import assert_same_state
 
 
@@ -29,12 +28,6 @@ def assert_refused(path, message, model=None, error=ValueError):
         assert "model.fp8" in str(caught.value)
         assert_same_state(snapshot(model), before)
         assert [type(module) for module in model.modules()] == kinds
-
-
-def rewrite(path, edit):
-    tensors, header = open_file(path)
-    edit(tensors, header)
-    save_file(tensors, path, {"format": "pt", "fp8train": json.dumps(header)})
 
 
 def test_a_file_that_safetensors_rewrote_still_opens(path):
@@ -89,7 +82,7 @@ def test_no_flipped_bit_anywhere_gives_other_values_or_another_error(path):
             r"'2\.weight_scale' must be torch\.uint8 \[35, 5\], got torch\.uint8 \[5, 35\]",
         ),
         (lambda t, h: t.update(extra=torch.ones(1)), "'extra' has no checksum"),
-        (lambda t, h: h.update(version=2), "format version 2, .* reads up to 1; upgrade"),
+        (lambda t, h: h.update(version=3), "format version 3, .* reads up to 2; upgrade"),
         (
             lambda t, h: h["layers"]["2"].update(scheme="int3"),
             r"'2\.weight' has the unknown scheme 'int3'.* tensor, row, block, mxfp8, nvfp4",
