@@ -148,7 +148,7 @@ def test_frozen_experts_refuse_edits_and_bad_input(path):
     assert frozen.gate_up_proj.shape == (5, 48, 80) and not hasattr(frozen, "up_proj")
     with pytest.raises(RuntimeError, match="no high-precision weight"):
         nn.init.normal_(frozen.gate_up_proj)
-    with pytest.raises(ValueError, match="frozen experts .* last dimension is 48"):
+    with pytest.raises(ValueError, match=r"frozen experts .* last dimension is 48"):
         frozen(*routed(9, hidden=40)[:3])
     with pytest.raises(ValueError, match="cannot be written into a frozen layer"):
         checkpoint.load(frozen, path)
