@@ -9,7 +9,7 @@ from fp8train.conversion import converters, fusion, shared_inputs
 from fp8train.conversion.options import ConversionOptions, Patterns
 from fp8train.conversion.report import ConversionReport, build_report
 from fp8train.conversion.selection import Choice, choose
-from fp8train.distributed import fsdp
+from fp8train.distributed import expert_parallel, fsdp
 from fp8train.modules.base import Fp8Module, fp8_layers
 from fp8train.pickling import pickled_as
 from fp8train.recipes import RecipeLike
@@ -73,7 +73,9 @@ def convert_with(model: nn.Module, options: ConversionOptions) -> ConversionRepo
         _apply(choice, options.backend)
     registry.mark_model(model)
     groups = shared_inputs.regroup(model)
-    fsdp.enable(model, list(fp8_layers(model).values()))
+    layers = list(fp8_layers(model).values())
+    expert_parallel.place(model, layers)
+    fsdp.enable(model, layers)
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             _set_fast_path(module, allowed=not fp8_layers(module))

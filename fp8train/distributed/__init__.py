@@ -1,4 +1,4 @@
-"""FP8 modules across ranks: equal scales, FSDP2's all-gather and tensor parallelism.
+"""FP8 modules across ranks: equal scales, FSDP2's all-gather, tensor and expert parallelism.
 
 Importing this package plugs it into the modules, which do not import it.
 """

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from fp8train.distributed import fsdp, fsdp_internals, reduction
+from fp8train.distributed import expert_parallel, fsdp, fsdp_internals, reduction
 from fp8train.dtensors import world_size
 from fp8train.modules.base import Fp8Module, fp8_layers
 from fp8train.scaling import registry, stepping
@@ -42,6 +42,7 @@ def update_scales(model: nn.Module, group: "dist.ProcessGroup | None" = None) ->
         tensor([224.])
     """
     layers = _layers(model)
+    expert_parallel.place(model, layers)
     _prepare(model, layers, group)
     reduction.update(layers, group)
     clock.steps += 1
@@ -79,6 +80,7 @@ def attach(
             f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
         )
     layers = _layers(model)
+    expert_parallel.place(model, layers)
     for layer in layers:
         layer._move_state(layer._device())
     if world_size(group) > 1:

@@ -47,6 +47,15 @@ class ShardedParameter:
         return self._record._orig_size
 
     @property
+    def gathered_layout(self) -> tuple[Any, tuple[Any, ...]] | None:
+        """The mesh and placements of the gathered tensor, if that is still a DTensor."""
+        record = self._record
+        if not record.is_dtensor:
+            return None
+        spec = getattr(record, "_unsharded_dtensor_spec", None) or record._tp_spec  # torch 2.11
+        return spec.mesh, spec.placements
+
+    @property
     def padded_shard_shape(self) -> torch.Size:
         return self._record.padded_sharded_param_size
 

@@ -21,14 +21,15 @@ def check_same_layers(
 ) -> None:
     """Refuse now what would otherwise hang, or mix up layers, in the first step's all-reduce."""
     summary = [(layer._name, layer.recipe.name) for layer in stepped]
-    digest = zlib.crc32(repr((summary, len(casters_of(stepped)))).encode())
+    lanes = [caster.slot and len(caster.slot.pending) for caster in casters_of(stepped)]
+    digest = zlib.crc32(repr((summary, lanes)).encode())
     extremes = torch.tensor([digest, -digest], device=_device(layers, group))
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     if int(extremes.sum()):
         raise ValueError(
             "the ranks hold different FP8 layers or recipes, so their scales cannot be reduced "
             "together. Convert alike on all ranks; with pipeline stages, pass as group the ranks "
-            "that hold this stage"
+            "that hold this stage, and with plain local experts, those that hold the same ones"
         )
 
 

@@ -22,9 +22,9 @@ def linear(layer: Fp8Linear, input: Any, weight: Any, bias: Any) -> Tensor:
     ]
     x_at, x_grad, w_grad, b_at, b_grad, out_at = zip(*plans, strict=True)
 
-    x, w = _local(input, x_at, x_grad), _local(weight, weight.placements, w_grad)
+    x, w = to_local(input, x_at, x_grad), to_local(weight, weight.placements, w_grad)
     if bias is not None:
-        bias, addends = _local(bias, b_at, b_grad), 1
+        bias, addends = to_local(bias, b_at, b_grad), 1
         for dim, placement in enumerate(out_at):
             addends *= mesh.size(dim) if placement.is_partial() else 1
         if addends > 1:
@@ -54,7 +54,8 @@ def _plan(layer: Fp8Linear, x: Any, w: Any, last: int) -> tuple[Any, ...]:
     return (whole,) * 6
 
 
-def _local(tensor: Any, placements: tuple[Any, ...], grad_placements: tuple[Any, ...]) -> Tensor:
+def to_local(tensor: Any, placements: tuple[Any, ...], grad_placements: tuple[Any, ...]) -> Tensor:
+    """This rank's part of a DTensor under `placements`, even or not."""
     if tensor.placements != placements:
         tensor = tensor.redistribute(placements=placements)
     if _is_even(tensor.device_mesh, placements, tensor.shape):

@@ -17,7 +17,6 @@ class GroupedModule(Fp8Module):
 
     # The parameters whose outputs are weighted, or whose inputs pass a gate.
     _weighted: tuple[str, ...] = ()
-    _placed = False  # whether `_sharding` has told the casters which groups this rank holds
 
     def _new_caster(self, weight: Weight, role: str, device: torch.device) -> GroupedCaster:
         weighted = role == "input" and weight.parameter in self._weighted
@@ -64,10 +63,17 @@ class GroupedModule(Fp8Module):
         assert isinstance(caster, GroupedCaster)
         return caster
 
+    def _place(self, first: int, held: int) -> None:
+        """This rank holds `held` groups, from `first` on."""
+        for caster in map(self._grouped_caster, self._casters):
+            # A compiled call that is checkpointed may not write, even the same values.
+            if (caster.first, caster.held) != (first, held):
+                caster.first, caster.held = first, held
+
     def _check_placed(self, held: int, caster: GroupedCaster) -> None:
-        if caster.slot is not None and not (self._placed and caster.first + held <= caster.number):
+        if caster.slot is not None and held != caster.held:
             raise ValueError(
                 f"{self._label()} has scales for {caster.number} experts, but weights for {held}. "
-                "After sharding it, call attach(model, optimizer); after resizing it, call "
-                "revert and convert again"
+                "After sharding it, call attach(model, optimizer) or convert again; after resizing "
+                "it, call revert and convert again"
             )

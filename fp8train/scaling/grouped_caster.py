@@ -21,7 +21,8 @@ class GroupedCaster(Caster):
     Under expert parallelism each rank has the state of all groups, and casts a run of them.
     """
 
-    first = 0  # the group that this rank's run starts with; of this process only
+    # Of this process only: the group that this rank's run starts with, and its length once known.
+    first = held = 0
 
     def __init__(
         self,
@@ -117,7 +118,8 @@ class GroupedCaster(Caster):
         return lanes[:1] if rowwise else lanes[-1:]
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in super().__getstate__().items() if name != "first"}
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name not in ("first", "held")}
 
 
 def is_flipped(weights: Tensor) -> bool:
