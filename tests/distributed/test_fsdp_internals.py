@@ -7,6 +7,7 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import _CHECKPOINT_WRAPPED_MODULE
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import fp8train
 from fp8train.distributed import fsdp_internals
@@ -40,8 +41,17 @@ def test_torch_still_has_every_name_and_means_the_same_by_it():
     assert (found.compute_dtype, found.compute_device.type) == (torch.bfloat16, "cpu")
 
 
+@on_ranks(2)
+def test_the_layout_of_a_gathered_parameter_is_the_one_before_sharding():
+    grid, module = mesh(dp=1, tp=2), torch.nn.Linear(8, 6)
+    module.weight = torch.nn.Parameter(distribute_tensor(module.weight, grid["tp"], [Shard(0)]))
+    weight, bias = fsdp_internals.sharded_parameters(fully_shard(module, mesh=grid["dp"]))
+    assert weight.gathered_layout == (grid["tp"], (Shard(0),)) and bias.gathered_layout is None
+
+
 def test_no_other_file_has_one():
-    pattern = re.compile(rf"\b({'|'.join(' '.join(NAMES.values()).split())})\b")
+    names = [*" ".join(NAMES.values()).split(), "_unsharded_dtensor_spec", "_tp_spec"]
+    pattern = re.compile(rf"\b({'|'.join(names)})\b")
     files = Path(fp8train.__file__).parent.rglob("*.py")
     assert [file for file in files if pattern.search(file.read_text(encoding="utf-8"))] == [SOURCE]
 
