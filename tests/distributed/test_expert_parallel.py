@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -97,7 +97,7 @@ def test_rows_from_an_all_to_all_give_the_gradients_of_one_process_in_fp8_and_wi
 def test_a_compiled_layer_equals_one_process_and_compiles_once_as_its_rows_change():
     torch.compiler.reset()
     model = shard_groups(grouped(GROUPS), mesh())
-    optimizer, counter = optimizer_for(model), CompileCounter()
+    optimizer, counter = optimizer_for(model), CompileCounterWithBackend("aot_eager")
     model.up.compile(backend=counter, fullgraph=True)
     model.register_forward_pre_hook(lambda _, args: torch._dynamo.maybe_mark_dynamic(args[0], 0))
     assert_same_state(train(model, optimizer, own_groups()), in_one_process())
