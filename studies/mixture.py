@@ -10,12 +10,17 @@ from fp8train.demo import config, run
 
 HERE = Path(__file__).parent
 RESULTS = HERE / "mixture.csv"
-RECIPES = ("none", "delayed")
+RUNS = {
+    "baseline": ["recipe=none"],
+    "delayed": [],
+    "delayed, attention only": ["exclude=*.mlp"],
+    "blockwise": ["recipe=blockwise"],
+}
 
 
-def validation_loss(recipe: str, seed: int) -> float:
+def validation_loss(name: str, seed: int) -> float:
     with tempfile.TemporaryDirectory() as out:
-        overrides = [f"recipe={recipe}", f"seed={seed}", f"out={out}", "accelerator=cpu"]
+        overrides = [*RUNS[name], f"seed={seed}", f"out={out}", "accelerator=cpu"]
         result = run.train(config.load(str(HERE.parent / "configs" / "moe.yaml"), overrides))
     assert result is not None
     return result.trained_loss
@@ -23,11 +28,11 @@ def validation_loss(recipe: str, seed: int) -> float:
 
 def main() -> None:
     if not RESULTS.exists():
-        RESULTS.write_text("recipe,seed,val_loss\n", encoding="utf-8")
-    done = {(row["recipe"], int(row["seed"])) for row in read_rows(RESULTS)}
+        RESULTS.write_text("run,seed,val_loss\n", encoding="utf-8")
+    done = {(row["run"], int(row["seed"])) for row in read_rows(RESULTS)}
     for seed in SEEDS:
-        for recipe in (recipe for recipe in RECIPES if (recipe, seed) not in done):
-            row = [recipe, seed, f"{validation_loss(recipe, seed):.6f}"]
+        for name in (name for name in RUNS if (name, seed) not in done):
+            row = [name, seed, f"{validation_loss(name, seed):.6f}"]
             with RESULTS.open("a", encoding="utf-8", newline="") as file:
                 csv.writer(file, lineterminator="\n").writerow(row)
 

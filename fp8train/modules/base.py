@@ -18,7 +18,7 @@ from fp8train.scaling.scaled_module import ScaledModule, join, named_modules
 
 _SAVED = ("_recipe", "_backend", "_name", "_casters", "_plain_class")
 # These belong to one process. The last two are found only in the first release's pickles.
-_UNSAVED = ("_gemms", "_has_run", "_shards", "_placed", "_ticket", "_gather", "_gather_obstacle")
+_UNSAVED = ("_gemms", "_has_run", "_shards", "_ticket", "_gather", "_gather_obstacle")
 
 
 class Weight(NamedTuple):

@@ -74,8 +74,11 @@ class Fp8Experts(RoutedExperts, GroupedModule):
         shapes = vars(module).get("_weight_shapes") or {
             name: _shape(module, name) for name in parameter_names(module)
         }
-        weights = zip(shapes.items(), [("input",), ("input", "grad")], strict=True)
-        return [Weight(module, *one, module.is_transposed, absorbs) for one, absorbs in weights]
+        weights = zip(shapes, shapes.values(), [("input",), ("input", "grad")], strict=True)
+        return [
+            Weight(module, name, shape, module.is_transposed, roles)
+            for name, shape, roles in weights
+        ]
 
     def _configure(self, recipe: Recipe, backend: str, name: str = "") -> None:
         self._weight_shapes = {weight.parameter: weight.shape for weight in self._weights()}
