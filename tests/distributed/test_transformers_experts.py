@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
@@ -98,6 +99,27 @@ def test_the_all_reduce_with_sentinels_follows_one_process(tmp_path):
         through_the_block(model, 0)  # conversion alone has placed the experts
         model.zero_grad()
         assert_follows(model, converted(whole_model(family)))
+
+
+@on_ranks(2)
+def test_the_fp8_file_is_that_of_one_process_or_is_refused(tmp_path):
+    options = {"ep_size": 2, "tp_plan": {}, "ep_implementation": "all_reduce"}
+    options = options if DISPATCHES else {"enable_expert_parallel": True}
+    model, single = (
+        converted(loaded("gpt_oss", tmp_path, tp_size=2, **options)),
+        converted(whole_model("gpt_oss")),
+    )
+    assert_follows(model, single)
+    if not DISPATCHES:
+        with pytest.raises(ValueError, match="experts"):
+            fp8train.checkpoint.save(model, tmp_path / "sharded.safetensors")
+        return
+    for name, one in (("sharded", model), ("single", single)):
+        fp8train.checkpoint.save(one, tmp_path / f"{name}.safetensors")
+    dist.barrier()
+    got, expected = (load_file(tmp_path / f"{name}.safetensors") for name in ("sharded", "single"))
+    assert len(got["model.layers.0.mlp.experts.down_proj_input_scale"]) == EXPERTS
+    assert_same_state(got, expected)
 
 
 @needs_dispatch

@@ -59,7 +59,8 @@ def test_it_converts_is_reported_and_reverts(model):
     plain, x = copy.deepcopy(model), torch.randn(64, 32)
     report = fp8train.convert(model, exclude="1", tokens=64)
     assert report.converted == {"0.up": "delayed", "0.down": "delayed"}
-    assert "3 x 32 -> 16" in str(report) and report.fp8_share == 3 / 4
+    # A token counts as going to one of a stack's matrices.
+    assert "3 x 32 -> 16" in str(report) and report.fp8_share == 2 / 3
     assert_close(model(x), plain(x), "delayed")
     fp8train.revert(model)
     assert type(model[0]) is Stack and vars(model[0]).keys() == vars(plain[0]).keys()
