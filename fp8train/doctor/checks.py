@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from fp8train.doctor import cast_checks, gemm_checks, layer_checks
+from fp8train.doctor import cast_checks, gemm_checks, grouped_cast_checks, layer_checks
 from fp8train.recipes.names import RECIPES
 
 # A check raises if a result is wrong, and returns a reason if it does not apply to the device.
@@ -43,6 +43,10 @@ def _all_checks() -> dict[str, Check]:
         "GEMM epilogues": gemm_checks.epilogues,
         "swizzle and transpose": cast_checks.scale_layouts,
     }
+    for name in RECIPES:
+        checks[f"grouped cast {name}"] = bind(grouped_cast_checks.casts, recipe=name)
+    checks["grouped SwiGLU"] = grouped_cast_checks.swiglu
+    checks["grouped sums and gradients"] = grouped_cast_checks.gradients
     for pair in gemm_checks.PAIRS:
         checks[f"cublas {pair}"] = bind(gemm_checks.gemm, pair=pair, backend="cublas")
     return checks

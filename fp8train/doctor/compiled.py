@@ -8,6 +8,7 @@ import torch
 
 from fp8train.doctor import sass
 from fp8train.doctor.gemm_checks import CHUNK, Matmul, specialized_entry, with_entry
+from fp8train.doctor.grouped_cast_launches import grouped_casts
 from fp8train.doctor.machine_code import MachineCode, disassemble
 from fp8train.doctor.stub_driver import compiling_for
 from fp8train.formats import QuantizedTensor, Scheme
@@ -155,7 +156,7 @@ def _gemms(arch: int) -> Iterator[tuple[str, Launch]]:
 @functools.cache
 def launches(target: str) -> dict[str, Launch]:
     arch = TARGETS[target].arch
-    return dict([*_gemms(arch), *_casts(arch)])
+    return dict([*_gemms(arch), *_casts(arch), *grouped_casts(arch)])
 
 
 def _instructions_per_element(kernel: Any, code: MachineCode) -> float | None:
@@ -168,7 +169,8 @@ def _instructions_per_element(kernel: Any, code: MachineCode) -> float | None:
         "cast_block": threads * cast_block.PATCH.value**2,
         "cast_nvfp4": nvfp4_tiles.TILE.value**2,
     }
-    elements = tiles.get(code.name.removesuffix("_first").removesuffix("_second"))
+    name = code.name.removesuffix("_first").removesuffix("_second")
+    elements = tiles.get(name.replace("grouped_", "cast_"))
     return elements and round(
         sass.instructions_per_tile(sass.parse(code.text)) * threads / elements, 1
     )

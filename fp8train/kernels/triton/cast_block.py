@@ -14,10 +14,10 @@ from torch import Tensor
 from fp8train.formats.scheme import ceil_div, round_up
 from fp8train.kernels.interface import Cast
 from fp8train.kernels.triton import guard
+from fp8train.kernels.triton.gather import Gather, read_patches, widest_gather
 from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import (
     block_scale_offsets,
-    load_patches,
     store_patches,
     store_swizzled,
     store_tile,
@@ -138,6 +138,7 @@ def cast_block(
     col_stride: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
+    gather: tl.tuple,
     out: tl.tensor,
     scales: tl.tensor,
     out_t: tl.tensor,
@@ -152,7 +153,7 @@ def cast_block(
     down, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
     top, left = down * ROWS, strip * COLS
     source = (x, row_stride, col_stride, rows, cols)
-    tile = load_patches(source, top, left, ROWS, COLS, PATCH, PATCH, WIDEST)
+    tile = read_patches(source, gather, top, left, ROWS, COLS, PATCH, PATCH, WIDEST)
     if sums is not None:
         _store_once(sums + down.to(tl.int64) * cols + left, _reduce_rows(tile.T, True), cols - left)
     gain = None
@@ -169,11 +170,11 @@ def cast_block(
         store_tile(out_t, words, r, c, cols, width)
 
 
-def cast(x: Tensor, out: Cast) -> None:
+def cast(x: Tensor, out: Cast, gather: Gather | None = None) -> None:
     rowwise, columnwise, column_sum = out
     either = rowwise or columnwise
     assert either is not None
-    scheme, (rows, cols) = either.scheme, x.shape
+    scheme, (rows, cols) = either.scheme, either.shape if rowwise else either.shape[::-1]
     if scheme.kind == "mxfp8":
         scaling, tile_cols = "mxfp8", 64
     else:
@@ -181,10 +182,11 @@ def cast(x: Tensor, out: Cast) -> None:
     # The tiles go as far as the swizzled scales' padding does.
     down, strips = ceil_div(rows, ROWS.value), round_up(cols, 128) // tile_cols
     sums = None if column_sum is None else x.new_empty((down, cols), dtype=torch.float32)
+    widest = widest_load(x) if gather is None else widest_gather(x, gather)
     arguments = (
-        *(x, *x.stride(), rows, cols),
+        *(x, *x.stride(), rows, cols, gather),
         *(t for q in (rowwise, columnwise) for t in (q and q.data, q and q.scales)),
-        *(sums, widest_load(x), tile_cols, scaling, scheme.power_of_two),
+        *(sums, widest, tile_cols, scaling, scheme.power_of_two),
     )
     warps = tile_cols // 16  # a thread for each patch
     # Beyond 128 registers, a processor would hold only one program of 8 warps.

@@ -63,20 +63,53 @@ def cast_nvfp4_first(
     left = tl.program_id(0) * TILE
     frozen = None if gain is None else frozen_gain(gain, 0)
     frozen_t = None if gain is None else frozen_gain(gain, ROTATE)
+    walk = (left, tl.program_id(1), tl.cdiv(rows, 128) * (128 // TILE), tl.num_programs(1))
+    copies, report = (out, frozen, out_t, frozen_t), (partials, pending, 1)
+    cast_strip(
+        source, None, walk, copies, counter, report, sums, WIDEST, TRANSPOSED, ROTATE, SQUARE, ARCH
+    )
+    if partials is None:
+        _store_gains(out, frozen, out_t, frozen_t)
+
+
+@triton.jit
+def cast_strip(
+    source: tl.tuple,
+    gather: tl.tuple,
+    walk: tl.tuple,
+    copies: tl.tuple,
+    counter: tl.tensor,
+    report: tl.tuple,
+    sums: tl.tensor,
+    WIDEST: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    ROTATE: tl.constexpr,
+    SQUARE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """One program's share of a first pass.
+
+    `walk` is the strip's left, and the range of its tiles. `copies` is each `out` with its gain.
+    `report` is the partial amaxes, the pending ones, and the place of the rotated copy's lane.
+    """
+    rows, cols = source[4 if TRANSPOSED else 3], source[3 if TRANSPOSED else 4]
+    left, first, last, step = walk
+    out, frozen, out_t, frozen_t = copies
+    partials, pending, lane_t = report
     key = None if counter is None else noise_key(counter, 0)
     key_t = None if counter is None else noise_key(counter, 1)
     amax, amax_t = tl.zeros([TILE, BLOCKS], tl.float32), tl.zeros([TILE, BLOCKS], tl.float32)
     total = tl.zeros([TILE, BLOCKS], tl.float32)
-    for down in range(tl.program_id(1), tl.cdiv(rows, 128) * (128 // TILE), tl.num_programs(1)):
+    for down in range(first, last, step):
         top = down * TILE
         # Columns come first: otherwise their many masks take registers while the rows are cast.
         if out_t is not None or sums is not None:
-            tile = load_blocks(source, left, top, WIDEST, not TRANSPOSED)
+            tile = load_blocks(source, gather, left, top, WIDEST, not TRANSPOSED)
         if sums is not None:
             total += tl.sum(tile.reshape(TILE, BLOCKS, 16), 2)
         if out_t is not None:
             if ROTATE:
-                tile = rotate_blocks(tile, source)
+                tile = rotate_blocks(tile, source, gather)
             place = (left, top, cols, rows)
             seen = cast_blocks(tile, frozen_t, key_t, out_t, place, not TRANSPOSED, SQUARE, ARCH)
             if ROTATE:
@@ -84,24 +117,24 @@ def cast_nvfp4_first(
             elif out is None:
                 amax = larger_or_nan(amax, seen)
         if out is not None:
-            tile = load_blocks(source, top, left, WIDEST, TRANSPOSED)
+            tile = load_blocks(source, gather, top, left, WIDEST, TRANSPOSED)
             place = (top, left, rows, cols)
             seen = cast_blocks(tile, frozen, key, out, place, TRANSPOSED, SQUARE, ARCH)
             amax = larger_or_nan(amax, seen)
-    report_amax(_finite_amax(amax, source, rows, WIDEST, TRANSPOSED, False), partials, pending, 0)
+    plain = _finite_amax(amax, source, gather, walk, WIDEST, TRANSPOSED, False)
+    report_amax(plain, partials, pending, 0)
     if ROTATE:
-        rotated = _finite_amax(amax_t, source, rows, WIDEST, TRANSPOSED, True)
-        report_amax(rotated, partials, pending, 1)
-    store_column_sums(sums, total.T, tl.program_id(1), left + tl.arange(0, TILE), cols)
-    if partials is None:
-        _store_gains(out, frozen, out_t, frozen_t)
+        rotated = _finite_amax(amax_t, source, gather, walk, WIDEST, TRANSPOSED, True)
+        report_amax(rotated, partials, pending, lane_t)
+    store_column_sums(sums, total.T, first, left + tl.arange(0, TILE), cols)
 
 
 @triton.jit
 def _finite_amax(
     seen: tl.tensor,
     source: tl.tuple,
-    rows: tl.tensor,
+    gather: tl.tuple,
+    walk: tl.tuple,
     WIDEST: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ROTATE: tl.constexpr,
@@ -110,13 +143,14 @@ def _finite_amax(
 
     inf or NaN hides the rest of its block. That is rare, so the tiles are then read again.
     """
+    left, first, last, step = walk
     amax = max_or_nan(seen, None)
     if magnitude_bits(amax) >= INFINITY_BITS:
         finite = tl.zeros([TILE, BLOCKS], tl.float32)
-        for top in range(tl.program_id(1) * TILE, rows, tl.num_programs(1) * TILE):
-            tile = load_blocks(source, tl.program_id(0) * TILE, top, WIDEST, not TRANSPOSED)
+        for top in range(first * TILE, last * TILE, step * TILE):
+            tile = load_blocks(source, gather, left, top, WIDEST, not TRANSPOSED)
             if ROTATE:
-                tile = rotate_blocks(tile, source)
+                tile = rotate_blocks(tile, source, gather)
             finite = tl.maximum(finite, tl.max(finite_magnitude(tile).reshape(TILE, BLOCKS, 16), 2))
         amax = tl.max(finite)
     return amax
@@ -173,16 +207,50 @@ def cast_nvfp4_second(
         tiles = tl.cdiv(rows, 128) * (128 // TILE) * strips
         for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
             top, left = index // strips * TILE, index % strips * TILE
-            if out is not None:
-                tile = load_blocks(source, top, left, WIDEST, TRANSPOSED)
-                place = (top, left, rows, cols)
-                cast_blocks(tile, chosen, key, out, place, TRANSPOSED, SQUARE, ARCH)
-            if out_t is not None:
-                tile = load_blocks(source, left, top, WIDEST, not TRANSPOSED)
-                if ROTATE:
-                    tile = rotate_blocks(tile, source)
-                place = (left, top, cols, rows)
-                cast_blocks(tile, chosen_t, key_t, out_t, place, not TRANSPOSED, SQUARE, ARCH)
+            copies = (out, chosen, out_t, chosen_t)
+            cast_tile(
+                source,
+                None,
+                top,
+                left,
+                copies,
+                key,
+                key_t,
+                WIDEST,
+                TRANSPOSED,
+                ROTATE,
+                SQUARE,
+                ARCH,
+            )
+
+
+@triton.jit
+def cast_tile(
+    source: tl.tuple,
+    gather: tl.tuple,
+    top: tl.tensor,
+    left: tl.tensor,
+    copies: tl.tuple,
+    key: tl.tensor,
+    key_t: tl.tensor,
+    WIDEST: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    ROTATE: tl.constexpr,
+    SQUARE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """One tile of a second pass."""
+    rows, cols = source[4 if TRANSPOSED else 3], source[3 if TRANSPOSED else 4]
+    out, gain, out_t, gain_t = copies
+    if out is not None:
+        tile = load_blocks(source, gather, top, left, WIDEST, TRANSPOSED)
+        cast_blocks(tile, gain, key, out, (top, left, rows, cols), TRANSPOSED, SQUARE, ARCH)
+    if out_t is not None:
+        tile = load_blocks(source, gather, left, top, WIDEST, not TRANSPOSED)
+        if ROTATE:
+            tile = rotate_blocks(tile, source, gather)
+        place = (left, top, cols, rows)
+        cast_blocks(tile, gain_t, key_t, out_t, place, not TRANSPOSED, SQUARE, ARCH)
 
 
 def cast(x: Tensor, out: Cast, delayed: Delayed | None, counter: Tensor | None) -> None:

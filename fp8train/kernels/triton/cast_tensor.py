@@ -19,7 +19,7 @@ from fp8train.kernels.triton import guard
 from fp8train.kernels.triton.guard import finish_column_sums, frozen_gain, report_amax, settle_gain
 from fp8train.kernels.triton.launching import CACHE_SIZE, Launcher, signature
 from fp8train.kernels.triton.memory import load_tile, store_column_sums, store_tile
-from fp8train.kernels.triton.numerics import divide, finite_magnitude, to_fp8
+from fp8train.kernels.triton.numerics import divide, finite_magnitude, swiglu, to_fp8
 from fp8train.kernels.triton.runtime import target_of
 
 ROWS, COLS, WARPS = tl.constexpr(64), tl.constexpr(128), 8
@@ -34,7 +34,7 @@ def _read(
     tile = load_tile(x, row_stride, col_stride, r, c, rows, cols)
     if KIND == "swiglu":
         up = load_tile(producer[0], producer[1], producer[2], r, c, rows, cols)
-        tile = tile * tl.sigmoid(tile) * up
+        tile = swiglu(tile, up)
     elif KIND == "norm":
         if producer[0] is not None:
             tile -= tl.load(producer[0] + r, r < rows, other=0.0)[:, None]
@@ -48,7 +48,14 @@ def _read(
 
 
 @triton.jit
-def _write(
+def raise_amax(amax: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """`amax` has one value for each run of adjacent columns that a thread holds."""
+    RUNS: tl.constexpr = amax.shape[1]
+    return tl.maximum(amax, tl.max(finite_magnitude(tile).reshape(ROWS, RUNS, COLS // RUNS), 2))
+
+
+@triton.jit
+def write_tile(
     tile: tl.tensor,
     gain: tl.tensor,
     out: tl.tensor,
@@ -100,11 +107,11 @@ def cast_tensor_first(
     for start in range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS):
         r = start + tl.arange(0, ROWS)
         tile = _read(source, producer, r, c, KIND)
-        amax = tl.maximum(amax, tl.max(finite_magnitude(tile).reshape(ROWS, COLS // RUN, RUN), 2))
+        amax = raise_amax(amax, tile)
         if sums is not None:
             total += tl.sum(tile.reshape(ROWS // 32, 32, COLS), 0)
         if gain is not None:
-            _write(tile, frozen, out, out_t, r, c, rows, cols, VIA_FP16)
+            write_tile(tile, frozen, out, out_t, r, c, rows, cols, VIA_FP16)
     report_amax(tl.max(amax), partials, pending, 0)
     store_column_sums(sums, total, tl.program_id(1), c, cols)
     if partials is None:
@@ -142,7 +149,7 @@ def cast_tensor_second(
         for index in range(tl.program_id(0), tl.cdiv(rows, ROWS) * strips, tl.num_programs(0)):
             r = index // strips * ROWS + tl.arange(0, ROWS)
             c = index % strips * COLS + tl.arange(0, COLS)
-            _write(
+            write_tile(
                 _read(source, producer, r, c, KIND), chosen, out, out_t, r, c, rows, cols, VIA_FP16
             )
 

@@ -4,8 +4,25 @@ import torch
 from torch import Tensor
 
 from fp8train.formats import Scheme
-from fp8train.kernels.interface import Cast, Delayed, Producer, allocate_cast, as_matrix
-from fp8train.kernels.triton import cast_block, cast_nvfp4, cast_row, cast_tensor
+from fp8train.formats.grouped import Groups
+from fp8train.kernels.interface import (
+    Cast,
+    Delayed,
+    GroupedCast,
+    Producer,
+    allocate_cast,
+    allocate_grouped,
+    as_matrix,
+)
+from fp8train.kernels.triton import (
+    cast_block,
+    cast_nvfp4,
+    cast_row,
+    cast_tensor,
+    grouped_cast_nvfp4,
+    grouped_cast_tensor,
+)
+from fp8train.kernels.triton.gather import gather_arguments
 
 
 def cast(
@@ -39,4 +56,28 @@ def cast(
         cast_row.cast(x, copies)
     else:
         cast_block.cast(x, copies)
+    return out
+
+
+def grouped_cast(
+    x: Tensor,
+    groups: Groups,
+    rowwise: Scheme | None,
+    columnwise: Scheme | None,
+    delayed: Delayed | None,
+    counter: Tensor | None,
+    producer: Producer | None,
+) -> GroupedCast:
+    scheme = rowwise or columnwise
+    assert scheme is not None
+    out = allocate_grouped(x, groups, rowwise, columnwise, delayed)
+    gather = gather_arguments(groups, producer)
+    if scheme.kind == "tensor":
+        grouped_cast_tensor.cast(x, groups, gather, out, delayed)
+    elif scheme.kind == "nvfp4":
+        grouped_cast_nvfp4.cast(x, groups, gather, out, delayed, counter)
+    elif scheme.kind == "row":
+        cast_row.cast(x, Cast(out.rowwise, out.columnwise, None), gather, groups)
+    else:
+        cast_block.cast(x, Cast(out.rowwise, out.columnwise, None), gather)
     return out

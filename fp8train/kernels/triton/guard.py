@@ -16,6 +16,8 @@ from fp8train.kernels.triton.numerics import gain_for
 
 # The partial amaxes that a second pass reads at once.
 PARTIALS = tl.constexpr(2048)
+# The columns whose partial sums a program adds at once.
+SUM_COLS = tl.constexpr(32)
 
 
 def grids(
@@ -37,17 +39,15 @@ def sum_parts(sums: torch.Tensor | None, column_sum: torch.Tensor | None) -> Non
 
 
 @triton.jit
-def frozen_gain(gain: tl.tensor, lane: tl.constexpr) -> tl.tensor:
+def frozen_gain(gain: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """With no history, 1."""
     value = tl.load(gain + lane)
     return tl.where(value == 0.0, 1.0, value)
 
 
 @triton.jit
-def report_amax(
-    amax: tl.tensor, partials: tl.tensor, pending: tl.tensor, lane: tl.constexpr
-) -> None:
-    """End a first pass. With no second one to follow, the amax goes straight to `pending`."""
+def report_amax(amax: tl.tensor, partials: tl.tensor, pending: tl.tensor, lane: tl.tensor) -> None:
+    """End a first pass. Without `partials` for a second, the amax goes straight to `pending`."""
     if partials is not None:
         programs = tl.num_programs(0) * tl.num_programs(1)
         own = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
@@ -77,6 +77,14 @@ def settle_gain(
     if pending is not None:  # noqa: SIM102 (the outer test is made at compile time)
         if tl.program_id(0) == 0:
             tl.store(pending + lane, tl.maximum(tl.load(pending + lane), amax))
+    return guarded_gain(amax, gain, lane, floor, LARGEST)
+
+
+@triton.jit
+def guarded_gain(
+    amax: tl.tensor, gain: tl.tensor, lane: tl.tensor, floor: tl.tensor, LARGEST: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The frozen gain if there is one that fits, or else the amax's own; and whether it is that."""
     chosen = gain_for(amax, LARGEST, False)
     recast = amax >= 0.0
     if gain is not None:
@@ -91,11 +99,18 @@ def settle_gain(
 def finish_column_sums(sums: tl.tensor, out: tl.tensor, groups: tl.tensor, cols: tl.tensor) -> None:
     """Add the first pass's partial sums in a fixed order, unless `sums` is None."""
     if sums is not None:
-        for start in range(tl.program_id(0) * 32, cols, tl.num_programs(0) * 32):
-            c = start + tl.arange(0, 32)
-            total = tl.zeros([64, 32], tl.float32)
-            for first in range(0, groups, 64):
-                g = first + tl.arange(0, 64)
-                mask = (g < groups)[:, None] & (c < cols)[None, :]
-                total += tl.load(sums + g[:, None] * cols + c[None, :], mask, other=0.0)
-            tl.store(out + c, tl.sum(total, 0), c < cols)
+        for start in range(tl.program_id(0) * SUM_COLS, cols, tl.num_programs(0) * SUM_COLS):
+            c = start + tl.arange(0, SUM_COLS)
+            total = add_partial_sums(sums, groups, c, cols)
+            tl.store(out + c, total, c < cols)
+
+
+@triton.jit
+def add_partial_sums(sums: tl.tensor, count: tl.tensor, c: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """The sums of columns `c` of a contiguous `[count, cols]` matrix."""
+    total = tl.zeros([64, SUM_COLS], tl.float32)
+    for first in range(0, count, 64):
+        part = first + tl.arange(0, 64)
+        mask = (part < count)[:, None] & (c < cols)[None, :]
+        total += tl.load(sums + part[:, None] * cols + c[None, :], mask, other=0.0)
+    return tl.sum(total, 0)

@@ -1,5 +1,6 @@
 """Device functions that move tiles. Offsets are 64-bit, since tensors outgrow 2^31 elements."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,6 +13,13 @@ def widest_load(x: Tensor) -> int:
     row_stride, col_stride = x.stride()
     aligned = col_stride == 1 and (x.data_ptr() | row_stride | x.shape[1]) % 16 == 0
     return 16 // x.element_size() if aligned else 1
+
+
+def in_fixed_layout(x: Tensor) -> Tensor:
+    """Contiguous and aligned. The order of a sum follows the layout that a tile is loaded in."""
+    if x.is_contiguous() and not x.data_ptr() % 16:
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format)
 
 
 @triton.jit
@@ -31,7 +39,7 @@ def load_tile(
 
 
 @triton.jit
-def _patch_accesses(
+def patch_accesses(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -52,6 +60,20 @@ def _patch_accesses(
 
 
 @triton.jit
+def patches_as_tile(
+    accesses: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """Put values that are indexed by `patch_accesses` in their places. None leaves its thread."""
+    VECTOR: tl.constexpr = accesses.shape[1]
+    tile = accesses.reshape(RUN // VECTOR, DEPTH, ROWS // DEPTH, COLS // RUN, VECTOR)
+    return tile.permute(2, 1, 3, 0, 4).reshape(ROWS, COLS)
+
+
+@triton.jit
 def load_patches(
     source: tl.tuple,
     top: tl.tensor,
@@ -69,12 +91,11 @@ def load_patches(
     """
     x, row_stride, col_stride, rows, cols = source
     VECTOR: tl.constexpr = min(RUN, WIDEST)
-    r, depth, c = _patch_accesses(ROWS, COLS, DEPTH, RUN, VECTOR)
+    r, depth, c = patch_accesses(ROWS, COLS, DEPTH, RUN, VECTOR)
     r, c = top + r, left + c
     first = x + (r.to(tl.int64) * row_stride + c.to(tl.int64) * col_stride)
     tile = tl.load(first + depth.to(tl.int64) * row_stride, (depth < rows - r) & (c < cols), 0.0)
-    tile = tile.reshape(RUN // VECTOR, DEPTH, ROWS // DEPTH, COLS // RUN, VECTOR)
-    return widen(tile.permute(2, 1, 3, 0, 4).reshape(ROWS, COLS))
+    return widen(patches_as_tile(tile, ROWS, COLS, DEPTH, RUN))
 
 
 @triton.jit
@@ -100,7 +121,7 @@ def store_patches(
     """As `store_tile`, straight from threads that each hold `DEPTH` rows by `RUN` columns."""
     ROWS: tl.constexpr = tile.shape[0]
     COLS: tl.constexpr = tile.shape[1]
-    r, depth, c = _patch_accesses(ROWS, COLS, DEPTH, RUN, RUN)
+    r, depth, c = patch_accesses(ROWS, COLS, DEPTH, RUN, RUN)
     r, c = top + r, left + c
     accesses = tile.reshape(ROWS // DEPTH, DEPTH, COLS).permute(1, 0, 2).reshape(c.shape)
     first = out + (r.to(tl.int64) * width + c)

@@ -29,6 +29,12 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """The one function here that is not exact: a GPU approximates the exponential."""
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
 def finite_magnitude(x: tl.tensor) -> tl.tensor:
     """inf becomes NaN, which `tl.max` and `tl.maximum` drop."""
     return tl.abs(tl.fma(x, 0.0, x))

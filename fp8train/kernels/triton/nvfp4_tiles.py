@@ -4,15 +4,16 @@ The tile is loaded once for each direction, the second time from the cache, in s
 every block of 16 lies in one thread. Neither its amax, its rotation nor its packing then needs a
 shuffle. Either load gives a `[64, 64]` tile whose blocks run along its rows.
 
-`source` is the pointer, its two strides, and the matrix's rows and columns. `out` is the data,
-the swizzled block scales and the global gain. `place` is the tile's top and left in that copy, and
-the copy's rows and columns.
+`source` is the pointer, its two strides, and the matrix's rows and columns; `gather.py` describes
+`gather`. `out` is the data, the swizzled block scales and the global gain. `place` is the tile's
+top and left in that copy, and the copy's rows and columns.
 """
 
 import triton
 import triton.language as tl
 
-from fp8train.kernels.triton.memory import load_patches, store_patches, store_swizzled, store_tile
+from fp8train.kernels.triton.gather import read_patches
+from fp8train.kernels.triton.memory import store_patches, store_swizzled, store_tile
 from fp8train.kernels.triton.noise import noise_for_blocks, rotate
 from fp8train.kernels.triton.numerics import FP32_MAX, divide, max_or_nan, round_to_fp8
 from fp8train.kernels.triton.packing import pack_e2m1, pack_e2m1_stochastic, pack_e4m3
@@ -22,19 +23,25 @@ TILE, BLOCKS = tl.constexpr(64), tl.constexpr(4)
 
 @triton.jit
 def load_blocks(
-    source: tl.tuple, top: tl.tensor, left: tl.tensor, WIDEST: tl.constexpr, DOWN: tl.constexpr
+    source: tl.tuple,
+    gather: tl.tuple,
+    top: tl.tensor,
+    left: tl.tensor,
+    WIDEST: tl.constexpr,
+    DOWN: tl.constexpr,
 ) -> tl.tensor:
     """The tile at `[top, left]` of `source`; or, with `DOWN`, of its transpose."""
     if DOWN:
-        tile = load_patches(source, left, top, TILE, TILE, 16, 2, WIDEST).T
+        tile = read_patches(source, gather, left, top, TILE, TILE, 16, 2, WIDEST).T
     else:
-        tile = load_patches(source, top, left, TILE, TILE, 1, 16, WIDEST)
+        tile = read_patches(source, gather, top, left, TILE, TILE, 1, 16, WIDEST)
     return tile
 
 
 @triton.jit
-def rotate_blocks(tile: tl.tensor, source: tl.tuple) -> tl.tensor:
-    NARROW: tl.constexpr = source[0].dtype.element_ty.primitive_bitwidth == 16
+def rotate_blocks(tile: tl.tensor, source: tl.tuple, gather: tl.tuple) -> tl.tensor:
+    PLAIN: tl.constexpr = True if gather is None else gather[1] is None and gather[4] is None
+    NARROW: tl.constexpr = PLAIN and source[0].dtype.element_ty.primitive_bitwidth == 16
     return rotate(tile.reshape(TILE * BLOCKS, 16), NARROW).reshape(TILE, TILE)
 
 
