@@ -55,9 +55,11 @@ def instructions_per_tile(code: Sequence[Instruction]) -> int:
     The slow paths that follow the last exit, such as that of a division, do not count.
     """
     end = max(index for index, one in enumerate(code) if one.opcode == "EXIT")
+    if code[end].conditional:  # a loop may hold the last exit, and then end with a branch back
+        end = next(index for index in range(end, len(code)) if code[index].target is not None)
     loops = [
         [one for one in code if branch.target <= one.address <= branch.address]
-        for branch in code[:end]
+        for branch in code[: end + 1]
         if branch.target is not None and branch.target <= branch.address
     ]
     loading = (loop for loop in loops if any(one.opcode.startswith("LDG") for one in loop))

@@ -6,37 +6,21 @@ sample keeps them all. Its values are seeded, and it lies on the CPU.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fp8train.formats import QuantizedTensor, Scheme
-from fp8train.formats.scheme import round_up
-from fp8train.formats.swizzle import swizzle, swizzled_size
+from fp8train.formats.swizzle import swizzled_size
 from fp8train.kernels import reference
+from fp8train.kernels.grouped_samples import GroupedSamples
 from fp8train.kernels.interface import Delayed, Epilogue, Producer, Slot, as_matrix
-
-Cases = Iterator[tuple[Any, ...]]
-
-# No kernel is compiled for its number of rows. These fill two tiles, and part of a third.
-_ROWS = 293
+from fp8train.kernels.sample_tensors import ROWS, Cases
 
 
-class Samples:
-    """Each method named as a backend's function takes its arguments, and yields others like them.
-
-    Without `small` they have the real sizes, for strides so long that only those reach the kernel.
-    """
-
-    def __init__(self, small: bool = True) -> None:
-        self._small = small
-        self._random: dict[str, Any] = {
-            "generator": torch.Generator().manual_seed(0),
-            "device": "cpu",
-            "dtype": torch.float32,
-        }
+class Samples(GroupedSamples):
+    """A method named as a backend's function takes its arguments, and yields others like them."""
 
     def cast(
         self,
@@ -81,7 +65,7 @@ class Samples:
         depth, cols = width * (2 if a.scheme.element == "e2m1" else 1), self._size(b.shape[0])
         operands = []
         # No scale is 1, and none is the other operand's or its reciprocal.
-        for real, rows, exponent in ((a, _ROWS if self._small else a.shape[0], 1), (b, cols, -4)):
+        for real, rows, exponent in ((a, ROWS if self._small else a.shape[0], 1), (b, cols, -4)):
             q = self.integer_matrix(rows, depth, real.scheme, exponent)
             q.data, q.scales = (
                 self._like(real.data, q.data[:, :width]),
@@ -131,70 +115,6 @@ class Samples:
     def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> Cases:
         shape = self._shape(gate)
         yield tuple(self._gaussian(tensor, shape) for tensor in (grad, gate, up))
-
-    def integer_matrix(
-        self, rows: int, cols: int, scheme: Scheme, exponent: int = 0
-    ) -> QuantizedTensor:
-        """Elements of -1, 0 or 1, under scales of `2 ** exponent` or twice that.
-
-        Any accumulator sums these exactly.
-        """
-        packed = scheme.element == "e2m1"
-        values = self._integers(-1, 2, rows, round_up(cols, 32 if packed else 16))
-        values[:, cols:] = 0
-        if packed:
-            codes = (2 * values.abs() + 8 * (values < 0)).to(torch.uint8)
-            data = codes[:, 0::2] | codes[:, 1::2] << 4
-        else:
-            data = values.to(scheme.dtype)
-        powers = self._integers(exponent, exponent + 2, *scheme.scale_shape(rows, cols))
-        scales = (powers + 127 if scheme.kind == "mxfp8" else 2**powers).to(scheme.scale_dtype)
-        scales = swizzle(scales) if scheme.swizzled else scales
-        gain = powers.new_full((1,), 0.5) if scheme.kind == "nvfp4" else None
-        return QuantizedTensor(data, scales, scheme, (rows, cols), gain)
-
-    def _size(self, real: int, least: int = 256) -> int:
-        return least + real % 128 if self._small and real != 1 else real
-
-    def _shape(self, matrix: Tensor, least_cols: int = 256) -> tuple[int, int]:
-        """The rows of a column-major matrix are a stride too, so they keep their remainder."""
-        rows, cols = matrix.shape
-        free = self._small and matrix.stride(1) == 1
-        return _ROWS if free else self._size(rows), self._size(cols, least_cols)
-
-    def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, **self._random)
-
-    def _integers(self, low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high, shape, **self._random)
-
-    def _gaussian(self, real: Tensor | None, shape: Sequence[int]) -> Any:
-        return None if real is None else self._like(real, self._normal(*shape) + 0.5)
-
-    def _filled(self, real: Tensor | None, value: float) -> Any:
-        if real is None:
-            return None
-        return self._like(real, torch.full(real.shape, value, dtype=real.dtype, device="cpu"))
-
-    def _bytes(self, real: Tensor, shape: Sequence[int]) -> Tensor:
-        return self._like(real, self._integers(0, 256, *shape).to(torch.uint8).view(real.dtype))
-
-    def _like(self, real: Tensor, values: Tensor) -> Tensor:
-        """`values` with the dtype, the alignment and the kinds of strides of `real`."""
-        strides, reach, real_reach = list(real.stride()), 1, 1
-        for dim in sorted(range(real.dim()), key=real.stride):
-            if self._small and (stride := strides[dim]) > 1:
-                gap = 0 if stride == real_reach else 1 + (stride - reach - 1) % 16
-                strides[dim] = reach + gap
-            reach = max(reach, strides[dim] * values.shape[dim])
-            real_reach = max(real_reach, real.stride(dim) * real.shape[dim])
-        offset = real.data_ptr() % 16 // real.element_size()
-        last = sum((size - 1) * step for size, step in zip(values.shape, strides, strict=True))
-        memory = torch.empty(offset + last + 1, dtype=real.dtype, device="cpu")
-        out = memory.as_strided(values.shape, strides, offset)
-        distinct = tuple(slice(None if stride else 1) for stride in strides)
-        out[distinct].copy_(values[distinct])
-        return out
 
 
 def _kind(tensor: Tensor, cols: int) -> tuple[object, ...]:

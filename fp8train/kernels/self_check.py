@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 Function = Callable[..., Any]
 
 # These sum in their own order, or use the GPU's approximate exponential.
-_INEXACT = ("row_moments", "norm_backward", "swiglu_backward")
+_INEXACT = ("row_moments", "norm_backward", "swiglu_backward", "expert_backward")
 
 
 def check_kernel(kernel: trust.Kernel, name: str, function: Function, args: tuple) -> None:

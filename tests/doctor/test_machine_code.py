@@ -106,6 +106,7 @@ def test_instructions_are_counted_in_the_loop_that_loads():
     slow_path = ["EXIT", "MUFU.RCP R0, R0", "RET.REL.NODEC R2 0x0"]
     assert sass.instructions_per_tile(listing(["S2R R0", *body, "@P0 BRA 0x10", *slow_path])) == 4
     assert sass.instructions_per_tile(listing(["S2R R0", *body, *slow_path])) == 5
+    assert sass.instructions_per_tile(listing(["S2R R0", *body, "@P0 EXIT", "BRA 0x10"])) == 5
 
 
 def listing(lines):

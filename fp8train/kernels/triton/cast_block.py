@@ -14,7 +14,7 @@ from torch import Tensor
 from fp8train.formats.scheme import ceil_div, round_up
 from fp8train.kernels.interface import Cast
 from fp8train.kernels.triton import guard
-from fp8train.kernels.triton.gather import Gather, read_patches, widest_gather
+from fp8train.kernels.triton.gather import NO_GATHER, Gather, read_patches, widest_gather
 from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import (
     block_scale_offsets,
@@ -170,7 +170,7 @@ def cast_block(
         store_tile(out_t, words, r, c, cols, width)
 
 
-def cast(x: Tensor, out: Cast, gather: Gather | None = None) -> None:
+def cast(x: Tensor, out: Cast, gather: Gather = NO_GATHER) -> None:
     rowwise, columnwise, column_sum = out
     either = rowwise or columnwise
     assert either is not None
@@ -182,7 +182,7 @@ def cast(x: Tensor, out: Cast, gather: Gather | None = None) -> None:
     # The tiles go as far as the swizzled scales' padding does.
     down, strips = ceil_div(rows, ROWS.value), round_up(cols, 128) // tile_cols
     sums = None if column_sum is None else x.new_empty((down, cols), dtype=torch.float32)
-    widest = widest_load(x) if gather is None else widest_gather(x, gather)
+    widest = widest_load(x) if gather is NO_GATHER else widest_gather(x, gather)
     arguments = (
         *(x, *x.stride(), rows, cols, gather),
         *(t for q in (rowwise, columnwise) for t in (q and q.data, q and q.scales)),

@@ -66,7 +66,18 @@ def cast_nvfp4_first(
     walk = (left, tl.program_id(1), tl.cdiv(rows, 128) * (128 // TILE), tl.num_programs(1))
     copies, report = (out, frozen, out_t, frozen_t), (partials, pending, 1)
     cast_strip(
-        source, None, walk, copies, counter, report, sums, WIDEST, TRANSPOSED, ROTATE, SQUARE, ARCH
+        source,
+        (None,),
+        walk,
+        copies,
+        counter,
+        report,
+        sums,
+        WIDEST,
+        TRANSPOSED,
+        ROTATE,
+        SQUARE,
+        ARCH,
     )
     if partials is None:
         _store_gains(out, frozen, out_t, frozen_t)
@@ -210,7 +221,7 @@ def cast_nvfp4_second(
             copies = (out, chosen, out_t, chosen_t)
             cast_tile(
                 source,
-                None,
+                (None,),
                 top,
                 left,
                 copies,

@@ -13,7 +13,7 @@ from fp8train.formats.grouped import Groups
 from fp8train.formats.scheme import ceil_div
 from fp8train.kernels.interface import Cast
 from fp8train.kernels.triton import guard
-from fp8train.kernels.triton.gather import GROUP_ROWS, Gather, read_tile
+from fp8train.kernels.triton.gather import GROUP_ROWS, NO_GATHER, Gather, read_tile
 from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import store_column_sums, store_tile
 from fp8train.kernels.triton.numerics import gain_for, magnitude_bits, round_to_fp8, scale_for
@@ -121,7 +121,7 @@ def cast_row(
         _cast_rows(tile_t, amaxes, out_t, scales_t, c, r, cols, rows, first, POWER_OF_TWO, VIA_FP16)
 
 
-def cast(x: Tensor, out: Cast, gather: Gather | None = None, groups: Groups | None = None) -> None:
+def cast(x: Tensor, out: Cast, gather: Gather = NO_GATHER, groups: Groups | None = None) -> None:
     rowwise, columnwise, column_sum = out
     either = rowwise or columnwise
     assert either is not None

@@ -2,7 +2,7 @@
 
 `source` is that other matrix's pointer and two strides, then the padded matrix's rows and columns.
 `gather` is the table, then an "expert" producer's `up` with its two strides, then its `factors`.
-Where `gather` is None, `source` is read as it is. A tile never reaches past the padded rows.
+Where the table is None, `source` is read as it is. A tile never reaches past the padded rows.
 """
 
 from typing import Any
@@ -25,6 +25,8 @@ from fp8train.kernels.triton.numerics import swiglu, widen
 GROUP_ROWS = tl.constexpr(grouped.GROUP_ROWS)
 
 Gather = tuple[Any, ...]
+# Not plain None, since Triton 3.6 cannot ask whether a tuple that holds a None is None.
+NO_GATHER: Gather = (None,)
 
 
 def gather_arguments(groups: grouped.Groups, producer: Producer | None) -> Gather:
@@ -60,7 +62,7 @@ def _produce(
 def read_tile(source: tl.tuple, gather: tl.tuple, r: tl.tensor, c: tl.tensor) -> tl.tensor:
     """As `load_tile`."""
     x, row_stride, col_stride, rows, cols = source
-    if gather is None:
+    if gather[0] is None:
         tile = load_tile(x, row_stride, col_stride, r, c, rows, cols)
     else:
         taken = tl.load(gather[0] + r)[:, None]
@@ -82,7 +84,7 @@ def read_patches(
     WIDEST: tl.constexpr,
 ) -> tl.tensor:
     """As `load_patches`."""
-    if gather is None:
+    if gather[0] is None:
         tile = load_patches(source, top, left, ROWS, COLS, DEPTH, RUN, WIDEST)
     else:
         r, depth, c = patch_accesses(ROWS, COLS, DEPTH, RUN, min(RUN, WIDEST))

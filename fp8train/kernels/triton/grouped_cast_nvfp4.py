@@ -86,9 +86,8 @@ def grouped_nvfp4_second(
     if gain is None or floor is not None:
         key = None if counter is None else noise_key(counter, 0)
         key_t = None if counter is None else noise_key(counter, 1)
-        first, last = first // TILE * strips, last // TILE * strips
-        for index in range(first + tl.program_id(0), last, tl.num_programs(0)):
-            top, left = index // strips * TILE, index % strips * TILE
+        for index in range(tl.program_id(0), (last - first) // TILE * strips, tl.num_programs(0)):
+            top, left = (first // TILE + index // strips) * TILE, index % strips * TILE
             group = tl.load(owners + top // GROUP_ROWS)
             chosen, recast = group_gain(state, group, LARGEST, 0)
             chosen_t, recast_t = group_gain(state, group, LARGEST, ROTATE)

@@ -80,9 +80,8 @@ def grouped_tensor_second(
     state = (gain, gain_stride, amaxes, number, floor)
     first, last = settle_gains(state, starts, rows, scales, scales_t, LARGEST, 0, True)
     if gain is None or floor is not None:
-        first, last = first // ROWS * strips, last // ROWS * strips
-        for index in range(first + tl.program_id(0), last, tl.num_programs(0)):
-            top = index // strips * ROWS
+        for index in range(tl.program_id(0), (last - first) // ROWS * strips, tl.num_programs(0)):
+            top = (first // ROWS + index // strips) * ROWS
             chosen, recast = group_gain(state, tl.load(owners + top // GROUP_ROWS), LARGEST, 0)
             if gain is None or recast:
                 r, c = top + tl.arange(0, ROWS), index % strips * COLS + tl.arange(0, COLS)
@@ -103,9 +102,11 @@ def cast(
         *(rowwise and rowwise.data, columnwise and columnwise.data, *state, target.arch == 89),
     )
     grid = (rows // GROUP_ROWS.value * ceil_div(cols, COLS.value),)
-    # Told no budget, ptxas spills from an fp32 tile to make room for a third program.
-    launch(grouped_tensor_first, grid, x, shared, WARPS, 0, 128 if x.dtype is float32 else None)
+    # Told no budget, ptxas either spills from a large tile or leaves room for only one program.
+    large = x.dtype is float32 or gather[1] is not None
+    launch(grouped_tensor_first, grid, x, shared, WARPS, 0, 128 if large else 80)
     programs = guard.grids(rows, cols, ROWS.value, COLS.value, target)[2]
     scales = (rowwise and rowwise.scales, columnwise and columnwise.scales)
     arguments = (*shared, groups.starts, *scales, floor, scheme.largest)
-    launch(grouped_tensor_second, (programs if floor or not delayed else 1,), x, arguments, WARPS)
+    grid = (programs if floor or not delayed else 1,)
+    launch(grouped_tensor_second, grid, x, arguments, WARPS, 0, 128 if large else 80)

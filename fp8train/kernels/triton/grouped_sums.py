@@ -16,7 +16,7 @@ from fp8train.kernels.triton.guard import SUM_COLS, add_partial_sums
 from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import in_fixed_layout, store_column_sums
 
-ROWS, COLS = tl.constexpr(8), tl.constexpr(128)
+COLS, WARPS = tl.constexpr(128), 8
 
 
 @triton.jit
@@ -27,13 +27,11 @@ def run_sums(
     strips = tl.cdiv(cols, COLS)
     run = tl.program_id(0) // strips
     c = tl.program_id(0) % strips * COLS + tl.arange(0, COLS)
-    total = tl.zeros([ROWS, COLS], tl.float32)
-    # Unrolled, so that many loads are in flight at once.
-    for offset in tl.static_range(0, GROUP_ROWS, ROWS):
-        r = run * GROUP_ROWS + offset + tl.arange(0, ROWS)
-        tile = read_tile((x, cols, 1, None, cols), gather, r, c)
-        total += tile if factors is None else tile * tl.load(factors + r)[:, None]
-    store_column_sums(sums, total, run, c, cols)
+    r = run * GROUP_ROWS + tl.arange(0, GROUP_ROWS)
+    tile = read_tile((x, cols, 1, (run + 1) * GROUP_ROWS, cols), gather, r, c)
+    if factors is not None:
+        tile *= tl.load(factors + r)[:, None]
+    store_column_sums(sums, tile, run, c, cols)
 
 
 @triton.jit
@@ -52,7 +50,8 @@ def sum_groups(x: Tensor, groups: Groups, factors: Tensor | None, out_dtype: tor
     out = x.new_empty((groups.number, cols), dtype=out_dtype)
     factors = None if factors is None else factors.contiguous()
     arguments = (x, cols, gather_arguments(groups, None), factors, sums)
-    launch(run_sums, (runs * ceil_div(cols, COLS.value),), x, arguments)
+    # Told no budget, Triton 3.6's ptxas spills to make room for an eighth program.
+    launch(run_sums, (runs * ceil_div(cols, COLS.value),), x, arguments, WARPS, 0, 64)
     grid = (groups.number * ceil_div(cols, SUM_COLS.value),)
     launch(group_sums, grid, x, (sums, cols, groups.starts, out))
     return out

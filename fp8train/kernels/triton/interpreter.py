@@ -155,12 +155,20 @@ def _permuted_bytes(low: Any, high: Any, selector: Any) -> np.ndarray:
     return pool.take(digits, -1).view(np.uint32)[..., 0]
 
 
+def _sigmoid(x: Any) -> np.ndarray:
+    """Without the approximations, but with a subnormal result flushed to zero."""
+    exact = 1 / (1 + np.exp(-x.data))
+    return np.where(exact < np.finfo(np.float32).tiny, 0, exact)
+
+
 # Keyed by the whole text, so that a change to the assembly cannot go unmodelled.
 _ASSEMBLY: dict[str, Callable[..., np.ndarray]] = {
     "prmt.b32 $0, $1, $2, $3;": _permuted_bytes,
     "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $1, $2; cvt.u32.u8 $0, pair; }": _e2m1_pair,
     "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; "
     "cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }": _e4m3_word,
+    "{ .reg .f32 t; mul.rn.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; "
+    "add.rn.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }": _sigmoid,
     "cvt.f32.f16 $0, $1;": _as_fp32,
     "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;": _as_fp32,  # a pair of bf16
 }

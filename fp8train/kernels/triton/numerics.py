@@ -1,4 +1,4 @@
-"""Device functions for rounding and gains. Each matches its twin in `reference` bit for bit."""
+"""Device functions for rounding and gains. All but `sigmoid` match `reference` bit for bit."""
 
 import triton
 import triton.language as tl
@@ -29,9 +29,22 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Approximate, as `tl.sigmoid` is. That takes thrice the instructions, to keep subnormals."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .f32 t; mul.rn.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; "
+        "add.rn.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }",
+        "=f,f",
+        [x],
+        dtype=tl.float32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
 def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    """The one function here that is not exact: a GPU approximates the exponential."""
-    return gate * tl.sigmoid(gate) * up
+    return gate * sigmoid(gate) * up
 
 
 @triton.jit

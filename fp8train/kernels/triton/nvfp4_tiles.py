@@ -40,7 +40,7 @@ def load_blocks(
 
 @triton.jit
 def rotate_blocks(tile: tl.tensor, source: tl.tuple, gather: tl.tuple) -> tl.tensor:
-    PLAIN: tl.constexpr = True if gather is None else gather[1] is None and gather[4] is None
+    PLAIN: tl.constexpr = True if gather[0] is None else gather[1] is None and gather[4] is None
     NARROW: tl.constexpr = PLAIN and source[0].dtype.element_ty.primitive_bitwidth == 16
     return rotate(tile.reshape(TILE * BLOCKS, 16), NARROW).reshape(TILE, TILE)
 

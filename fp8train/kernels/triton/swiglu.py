@@ -7,15 +7,15 @@ from torch import Tensor, float32
 from fp8train.formats.scheme import ceil_div
 from fp8train.kernels.triton.launching import launch
 from fp8train.kernels.triton.memory import in_fixed_layout, load_tile, store_tile
-from fp8train.kernels.triton.numerics import swiglu
+from fp8train.kernels.triton.numerics import sigmoid, swiglu
 
 ROWS, COLS = tl.constexpr(8), tl.constexpr(256)
 
 
 @triton.jit
 def _gradients(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    sigmoid = tl.sigmoid(gate)
-    return grad * up * sigmoid * (1.0 + gate * (1.0 - sigmoid)), grad * gate * sigmoid
+    share = sigmoid(gate)
+    return grad * up * share * (1.0 + gate * (1.0 - share)), grad * gate * share
 
 
 @triton.jit(do_not_specialize=["rows"])
