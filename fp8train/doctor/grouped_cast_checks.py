@@ -127,10 +127,11 @@ def compare_sums(x: Tensor, groups: Groups, factors: Tensor | None, device: torc
     parts = terms.tensor_split(groups.starts.tolist())[1:-1]
     expected = torch.stack([part.sum(0) for part in parts])
     allowed = torch.stack([len(part) * 2.0**-24 * part.abs().sum(0) for part in parts])
-    backend, moved = backends.resolve("triton", device), copy_to((x, groups, factors), device)
+    backend = backends.resolve("triton", device)
+    x, groups, factors = copy_to((x, groups, factors), device)
     with Poisoned():
-        got = backend.sum_groups(*moved, torch.float32)
-        rounded = backend.sum_groups(*moved, torch.bfloat16)
+        got = backend.sum_groups(x, groups, factors, torch.float32)
+        rounded = backend.sum_groups(x, groups, factors, torch.bfloat16)
     within("sums of groups", got, expected, allowed.nan_to_num(0, 0))
     same_bits("sums of groups, repeated in bf16", rounded, got.bfloat16())
 

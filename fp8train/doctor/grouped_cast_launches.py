@@ -55,10 +55,10 @@ def grouped_casts(
     """Compiling is slow, so only sm_90 gets more than one launch of each kernel."""
     wide = ["16-byte loads"]
     tensor, block = [*wide, "inf check"], [*wide, "wide shared stores"]
-    launch, swiglu = functools.partial, {"gated": True, "weighted": True}
-    yield "grouped delayed SwiGLU", (launch(cast, "delayed", "input", **swiglu), {"": tensor})
+    launch, swiglu = functools.partial, functools.partial(cast, gated=True, weighted=True)
+    yield "grouped delayed SwiGLU", (launch(swiglu, "delayed", "input"), {"": tensor})
     yield "grouped rowwise", (launch(cast, "rowwise", "grad"), {"": wide})
-    yield "grouped blockwise SwiGLU", (launch(cast, "blockwise", "input", **swiglu), {"": block})
+    yield "grouped blockwise SwiGLU", (launch(swiglu, "blockwise", "input"), {"": block})
     yield "grouped nvfp4 one copy", (launch(cast, "nvfp4", "input", both=False), {"": block})
     x, factors = _matrix(), _factors()
     backward = launch(backend.expert_backward, x, _matrix(2 * _COLS), True, factors)
@@ -69,7 +69,7 @@ def grouped_casts(
     yield "grouped delayed", (launch(cast, "delayed", "grad"), {"": tensor})
     yield "grouped delayed fp32", (launch(cast, "delayed", "weight", torch.float32), {"": tensor})
     yield "grouped current", (launch(cast, "current", "grad", weighted=True), {"": tensor})
-    yield "grouped rowwise SwiGLU", (launch(cast, "rowwise", "input", **swiglu), {"": wide})
+    yield "grouped rowwise SwiGLU", (launch(swiglu, "rowwise", "input"), {"": wide})
     yield (
         "grouped blockwise fp32",
         (launch(cast, "blockwise", "weight", torch.float32), {"": block}),

@@ -34,6 +34,7 @@ from fp8train.doctor.machine_code import disassemble
 from fp8train.doctor.stub_driver import absent_gpu, compiling_for, watching
 from fp8train.formats import Scheme
 from fp8train.formats.elements import E4M3, E5M2, FLOAT_DTYPES
+from fp8train.formats.grouped import even_groups
 from fp8train.kernels import gpu_backend, scaled_mm, trust
 from fp8train.kernels import triton as backend
 from fp8train.kernels.interface import Delayed, Epilogue, Producer, allocate
@@ -320,6 +321,51 @@ def check_that_small_samples_reach_the_real_kernel():
 
         with without_compiling() as picks:
             compare(make)
+
+
+def grouped_calls(number, rows, cols, dtype, layout, recipe, directions, offset, up, weighted):
+    recipe, x = resolve(recipe), laid_out(rows, cols, dtype, layout)
+    groups = even_groups(number, rows // number, x.device)
+    schemes = recipe.scheme("grad"), recipe.columnwise_scheme("grad")
+    wanted = [scheme if asked else None for scheme, asked in zip(schemes, directions, strict=True)]
+    gain = laid_out(2, number, torch.float32, ("rows", number))
+    delayed = recipe.delay and Delayed(gain, None, recipe.guard * recipe.guard_window)
+    factors, padded = (vector(n, offset) if weighted else None for n in (rows, groups.rows))
+    producer = Producer("expert", (up and laid_out(rows, cols, dtype, up), factors))
+    both = laid_out(rows, 2 * cols, dtype, up) if up else x
+    return {
+        "grouped_cast": (x, groups, *wanted, delayed, vector(1, offset, torch.int64), producer),
+        "sum_groups": (x, groups, padded, dtype),
+        "expert_backward": (x, both, bool(up), factors),
+    }
+
+
+def check_that_one_grouped_kernel_serves_any_groups_and_the_samples(examples=40):
+    choices = {key: CALLS[cast_call][key] for key in ("dtype", "layout", "recipe", "directions")}
+    choices |= {"cols": st.sampled_from([16, 17, 1040]), "offset": offsets}
+    choices |= {"up": st.none() | layouts, "weighted": st.booleans()}
+
+    def kernels(name, cases):
+        picks.clear()
+        for case in cases:
+            getattr(backend, name)(*case)
+        assert all(ours is tritons for ours, tritons in picks), name
+        return {id(ours) for ours, _ in picks}
+
+    @seeded(examples)
+    @given(st.fixed_dictionaries(choices), devices)
+    def compare(arguments, device):
+        # The rows of a column-major matrix are a stride, so they keep their remainder.
+        few, many = grouped_calls(1, 16, **arguments), grouped_calls(16, 48, **arguments)
+        with on_device(*device):
+            for name, args in few.items():
+                real = kernels(name, [args])
+                assert real and kernels(name, [many[name]]) == real, name
+                for small in (True, False):
+                    assert kernels(name, getattr(Samples(small), name)(*args)) == real, name
+
+    with without_compiling() as picks:
+        compare()
 
 
 # Real kernels again.

@@ -189,6 +189,7 @@ def cast(x: Tensor, out: Cast, gather: Gather = NO_GATHER) -> None:
         *(sums, widest, tile_cols, scaling, scheme.power_of_two),
     )
     warps = tile_cols // 16  # a thread for each patch
-    # Beyond 128 registers, a processor would hold only one program of 8 warps.
-    launch(cast_block, (down * strips,), x, arguments, warps, 0, 128 if warps == 8 else None)
+    # Beyond 128 registers, a processor would hold only one program of 8 warps, or three of 4.
+    registers = 128 if warps == 8 or gather is not NO_GATHER else None
+    launch(cast_block, (down * strips,), x, arguments, warps, 0, registers)
     guard.sum_parts(sums, column_sum)

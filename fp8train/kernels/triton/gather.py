@@ -41,17 +41,17 @@ def widest_gather(x: Tensor, gather: Gather) -> int:
 
 @triton.jit
 def _load(matrix: tl.tuple, taken: tl.tensor, c: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    columns = matrix[0] + c.to(tl.int64) * matrix[2]
-    return tl.load(columns + taken.to(tl.int64) * matrix[1], (taken >= 0) & (c < cols), other=0.0)
+    pointers = matrix[0] + c.to(tl.int64) * matrix[2] + taken.to(tl.int64) * matrix[1]
+    return widen(tl.load(pointers, (taken >= 0) & (c < cols), other=0.0))
 
 
 @triton.jit
-def _produce(
-    tile: tl.tensor, source: tl.tuple, gather: tl.tuple, taken: tl.tensor, c: tl.tensor
-) -> tl.tensor:
+def _produce(source: tl.tuple, gather: tl.tuple, taken: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """The fp32 values of rows `taken` and columns `c`, which broadcast; zeros in the padding."""
     cols = source[4]
+    tile = _load(source, taken, c, cols)
     if gather[1] is not None:
-        tile = swiglu(tile, widen(_load((gather[1], gather[2], gather[3]), taken, c, cols)))
+        tile = swiglu(tile, _load((gather[1], gather[2], gather[3]), taken, c, cols))
     if gather[4] is not None:
         # A factor that is negative or not finite must leave the padding of its row zero.
         tile *= tl.where(c < cols, tl.load(gather[4] + taken, taken >= 0, other=0.0), 0.0)
@@ -65,9 +65,7 @@ def read_tile(source: tl.tuple, gather: tl.tuple, r: tl.tensor, c: tl.tensor) ->
     if gather[0] is None:
         tile = load_tile(x, row_stride, col_stride, r, c, rows, cols)
     else:
-        taken = tl.load(gather[0] + r)[:, None]
-        tile = _load(source, taken, c[None, :], cols).to(tl.float32)
-        tile = _produce(tile, source, gather, taken, c[None, :])
+        tile = _produce(source, gather, tl.load(gather[0] + r)[:, None], c[None, :])
     return tile
 
 
@@ -88,7 +86,6 @@ def read_patches(
         tile = load_patches(source, top, left, ROWS, COLS, DEPTH, RUN, WIDEST)
     else:
         r, depth, c = patch_accesses(ROWS, COLS, DEPTH, RUN, min(RUN, WIDEST))
-        taken, c = tl.load(gather[0] + (top + r) + depth), left + c
-        accesses = _produce(widen(_load(source, taken, c, source[4])), source, gather, taken, c)
+        accesses = _produce(source, gather, tl.load(gather[0] + (top + r) + depth), left + c)
         tile = patches_as_tile(accesses, ROWS, COLS, DEPTH, RUN)
     return tile

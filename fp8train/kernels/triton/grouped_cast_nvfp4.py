@@ -131,6 +131,7 @@ def cast(
         *(int(scheme.hadamard), scheme.block_rows > 1, target.arch),
     )
     grid = (rows // GROUP_ROWS.value * strips,)
+    # The budget of registers is that of `cast_nvfp4`, for its reasons.
     launch(grouped_nvfp4_first, grid, x, shared, 4, 0, 128 if target.arch < 100 else None)
     grid = (programs if floor or not delayed else 1,)
     launch(grouped_nvfp4_second, grid, x, (*shared, groups.starts, floor))

@@ -102,11 +102,11 @@ def cast(
         *(rowwise and rowwise.data, columnwise and columnwise.data, *state, target.arch == 89),
     )
     grid = (rows // GROUP_ROWS.value * ceil_div(cols, COLS.value),)
-    # Told no budget, ptxas either spills from a large tile or leaves room for only one program.
-    large = x.dtype is float32 or gather[1] is not None
-    launch(grouped_tensor_first, grid, x, shared, WARPS, 0, 128 if large else 80)
+    # A processor holds three programs of 80 registers. A tile of twice the bytes would spill.
+    registers = 128 if x.dtype is float32 or gather[1] is not None else 80
+    launch(grouped_tensor_first, grid, x, shared, WARPS, 0, registers)
     programs = guard.grids(rows, cols, ROWS.value, COLS.value, target)[2]
     scales = (rowwise and rowwise.scales, columnwise and columnwise.scales)
     arguments = (*shared, groups.starts, *scales, floor, scheme.largest)
     grid = (programs if floor or not delayed else 1,)
-    launch(grouped_tensor_second, grid, x, arguments, WARPS, 0, 128 if large else 80)
+    launch(grouped_tensor_second, grid, x, arguments, WARPS, 0, registers)
