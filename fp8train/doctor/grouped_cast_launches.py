@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8train.formats.grouped import Groups, even_groups
 from fp8train.kernels import triton as backend
 from fp8train.kernels.interface import Delayed, Producer
-from fp8train.recipes import resolve
+from fp8train.recipes import NVFP4, resolve
 from fp8train.scaling.slots import new_counter
 
 _ROWS, _COLS, _GROUPS = 2048, 2048, 8
@@ -74,5 +74,7 @@ def grouped_casts(
         "grouped blockwise fp32",
         (launch(cast, "blockwise", "weight", torch.float32), {"": block}),
     )
+    measured = launch(cast, NVFP4(global_scaling="current"), "input", both=False)
+    yield "grouped nvfp4 current", (measured, {"": block})
     yield "grouped mxfp8", (launch(cast, "mxfp8", "grad"), {"": block})
     yield "grouped nvfp4", (launch(cast, "nvfp4", "grad", weighted=True), {"": block})

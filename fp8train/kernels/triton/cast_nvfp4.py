@@ -64,12 +64,14 @@ def cast_nvfp4_first(
     frozen = None if gain is None else frozen_gain(gain, 0)
     frozen_t = None if gain is None else frozen_gain(gain, ROTATE)
     walk = (left, tl.program_id(1), tl.cdiv(rows, 128) * (128 // TILE), tl.num_programs(1))
-    copies, report = (out, frozen, out_t, frozen_t), (partials, pending, 1)
+    copies, report = (out, out_t), (partials, pending, 1)
     cast_strip(
         source,
         (None,),
         walk,
         copies,
+        frozen,
+        frozen_t,
         counter,
         report,
         sums,
@@ -89,6 +91,8 @@ def cast_strip(
     gather: tl.tuple,
     walk: tl.tuple,
     copies: tl.tuple,
+    frozen: tl.tensor,
+    frozen_t: tl.tensor,
     counter: tl.tensor,
     report: tl.tuple,
     sums: tl.tensor,
@@ -100,12 +104,12 @@ def cast_strip(
 ) -> None:
     """One program's share of a first pass.
 
-    `walk` is the strip's left, and the range of its tiles. `copies` is each `out` with its gain.
+    `walk` is the strip's left, and the range of its tiles. `copies` is both `out`s.
     `report` is the partial amaxes, the pending ones, and the place of the rotated copy's lane.
     """
     rows, cols = source[4 if TRANSPOSED else 3], source[3 if TRANSPOSED else 4]
     left, first, last, step = walk
-    out, frozen, out_t, frozen_t = copies
+    out, out_t = copies
     partials, pending, lane_t = report
     key = None if counter is None else noise_key(counter, 0)
     key_t = None if counter is None else noise_key(counter, 1)
@@ -250,7 +254,7 @@ def cast_tile(
     SQUARE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """One tile of a second pass."""
+    """One tile of a second pass. `copies` is each `out` with its gain."""
     rows, cols = source[4 if TRANSPOSED else 3], source[3 if TRANSPOSED else 4]
     out, gain, out_t, gain_t = copies
     if out is not None:

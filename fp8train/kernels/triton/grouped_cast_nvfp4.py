@@ -50,9 +50,22 @@ def grouped_nvfp4_first(
     frozen = None if gain is None else frozen_gain(gain, group)
     frozen_t = None if gain is None else frozen_gain(gain, ROTATE * gain_stride + group)
     walk = (left, run * (GROUP_ROWS // TILE), (run + 1) * (GROUP_ROWS // TILE), 1)
-    copies, report = (out, frozen, out_t, frozen_t), (None, amaxes + group, number)
+    copies, report = (out, out_t), (None, amaxes + group, number)
     cast_strip(
-        source, gather, walk, copies, counter, report, None, WIDEST, False, ROTATE, SQUARE, ARCH
+        source,
+        gather,
+        walk,
+        copies,
+        frozen,
+        frozen_t,
+        counter,
+        report,
+        None,
+        WIDEST,
+        False,
+        ROTATE,
+        SQUARE,
+        ARCH,
     )
 
 

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor, float32
+from torch import Tensor
 
 from fp8train.formats.grouped import Groups
 from fp8train.formats.scheme import ceil_div
@@ -18,6 +18,7 @@ from fp8train.kernels.triton.grouped_guard import (
 )
 from fp8train.kernels.triton.guard import frozen_gain, report_amax
 from fp8train.kernels.triton.launching import launch
+from fp8train.kernels.triton.memory import widest_load
 from fp8train.kernels.triton.runtime import target_of
 
 
@@ -28,6 +29,7 @@ def grouped_tensor_first(
     col_stride: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
+    strips: tl.tensor,
     gather: tl.tuple,
     owners: tl.tensor,
     out: tl.tensor,
@@ -38,7 +40,7 @@ def grouped_tensor_first(
     number: tl.tensor,
     VIA_FP16: tl.constexpr,
 ) -> None:
-    source, strips = (x, row_stride, col_stride, rows, cols), tl.cdiv(cols, COLS)
+    source = (x, row_stride, col_stride, rows, cols)
     run = tl.program_id(0) // strips
     c = tl.program_id(0) % strips * COLS + tl.arange(0, COLS)
     group = tl.load(owners + run)
@@ -61,6 +63,7 @@ def grouped_tensor_second(
     col_stride: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
+    strips: tl.tensor,
     gather: tl.tuple,
     owners: tl.tensor,
     out: tl.tensor,
@@ -76,7 +79,7 @@ def grouped_tensor_second(
     floor: tl.tensor,
     LARGEST: tl.constexpr,
 ) -> None:
-    source, strips = (x, row_stride, col_stride, rows, cols), tl.cdiv(cols, COLS)
+    source = (x, row_stride, col_stride, rows, cols)
     state = (gain, gain_stride, amaxes, number, floor)
     first, last = settle_gains(state, starts, rows, scales, scales_t, LARGEST, 0, True)
     if gain is None or floor is not None:
@@ -97,13 +100,16 @@ def cast(
     assert either is not None
     scheme, rows, cols, target = either.scheme, groups.rows, x.shape[1], target_of(x)
     state, floor = state_arguments(groups, scheme, delayed, amax)
+    # The kernels take this as an argument: ptxas 12 crashes where one column makes it a constant.
+    strips = ceil_div(cols, COLS.value)
     shared = (
-        *(x, *x.stride(), rows, cols, gather, groups.owners),
+        *(x, *x.stride(), rows, cols, strips, gather, groups.owners),
         *(rowwise and rowwise.data, columnwise and columnwise.data, *state, target.arch == 89),
     )
-    grid = (rows // GROUP_ROWS.value * ceil_div(cols, COLS.value),)
-    # A processor holds three programs of 80 registers. A tile of twice the bytes would spill.
-    registers = 128 if x.dtype is float32 or gather[1] is not None else 80
+    grid = (rows // GROUP_ROWS.value * strips,)
+    # A processor holds three programs of 80 registers, but only the usual launch fits in so few.
+    usual = widest_load(x) == 8 and gather[1] is None and rowwise is not None
+    registers = 80 if usual else 128
     launch(grouped_tensor_first, grid, x, shared, WARPS, 0, registers)
     programs = guard.grids(rows, cols, ROWS.value, COLS.value, target)[2]
     scales = (rowwise and rowwise.scales, columnwise and columnwise.scales)

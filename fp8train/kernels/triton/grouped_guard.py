@@ -25,7 +25,7 @@ from fp8train.kernels.triton.numerics import divide
 GROUPS = tl.constexpr(128)
 # What must not cause a recompilation, by the names that the kernels give their arguments.
 UNSPECIALIZED = {
-    "do_not_specialize": ["rows", "gain_stride", "number"],
+    "do_not_specialize": ["rows", "strips", "gain_stride", "number"],
     "do_not_specialize_on_alignment": ["gain"],
 }
 

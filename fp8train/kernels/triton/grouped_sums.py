@@ -51,7 +51,7 @@ def sum_groups(x: Tensor, groups: Groups, factors: Tensor | None, out_dtype: tor
     factors = None if factors is None else factors.contiguous()
     arguments = (x, cols, gather_arguments(groups, None), factors, sums)
     # Told no budget, Triton 3.6's ptxas spills to make room for an eighth program.
-    launch(run_sums, (runs * ceil_div(cols, COLS.value),), x, arguments, WARPS, 0, 64)
+    launch(run_sums, (runs * ceil_div(cols, COLS.value),), x, arguments, WARPS, 0, 128)
     grid = (groups.number * ceil_div(cols, SUM_COLS.value),)
     launch(group_sums, grid, x, (sums, cols, groups.starts, out))
     return out
