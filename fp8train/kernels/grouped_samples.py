@@ -30,14 +30,15 @@ class GroupedSamples(SampleTensors):
         counter: Tensor | None,
         producer: Producer | None,
     ) -> Cases:
-        rows, cols = self._shape(x)
+        up, factors = (None, None) if producer is None else producer.tensors
+        # Either matrix may be column-major, and then the rows are one of its strides.
+        rows, cols = self._shape(x if up is None or up.stride(1) == 1 else up)
         groups = self._gathering(groups, rows)
         values = self._normal(rows, cols) * 2.0 ** self._integers(-6, 3, rows, 1)
         # An amax lies in a first tile, where a loop that forgets would lose it.
         first, last = groups.sources[0], groups.sources.max()
         values[first, cols // 2], values[last, 0], values[last, -1] = 48, -math.inf, math.nan
         if producer is not None:
-            up, factors = producer.tensors
             if up is not None:
                 # The sigmoid of these is exactly 0 or 1, however the exponential is approximated.
                 gates = self._integers(32, 48, rows, cols)
