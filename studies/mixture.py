@@ -14,6 +14,7 @@ RUNS = {
     "baseline": ["recipe=none"],
     "delayed": [],
     "delayed, attention only": ["exclude=*.mlp"],
+    "delayed, experts only": ["exclude=*.attention"],
     "blockwise": ["recipe=blockwise"],
 }
 

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if args.target:
         print(f"\nCompiling for {args.target}. Nothing runs.")
         resources = "registers spills  shared  instructions/element"
-        print(f"{'':8}{'launch':30}{'kernel':20}{resources}")
+        print(f"{'':8}{'launch':30}{'kernel':24}{resources}")
         stream = plans.check_machine_code(args.target, args.only, args.seconds)
     else:
         where = "on the GPU" if machine.device().type == "cuda" else "in Triton's interpreter"
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _line(finding: dict[str, Any]) -> str:
-    resources = "{kernel:20}{registers:9}{spill_bytes:7}{shared_bytes:8}  "
+    resources = "{kernel:24}{registers:9}{spill_bytes:7}{shared_bytes:8}  "
     resources += f"{finding.get('instructions_per_element') or '':>5}  "
     layout = "{status:8}{name:30}" + (resources if "kernel" in finding else "") + "{detail}"
     return layout.format_map(finding).rstrip()

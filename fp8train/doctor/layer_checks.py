@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from fp8train.kernels import trust
 from fp8train.kernels.compare import Mismatch, same_bits, within
+from fp8train.modules.grouped import Fp8GroupedLinear
 from fp8train.modules.linear import Fp8Linear
 from fp8train.scaling.state_dict import fp8_state_dict
 
@@ -26,18 +28,37 @@ def _step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, grad: T
     return out.detach()
 
 
-def _set_up(device: torch.device, recipe: str, backend: str) -> tuple[Fp8Linear, Tensor, Tensor]:
+class _Routed(nn.Module):
+    """A grouped layer with an idle group, whose routing follows its input."""
+
+    def __init__(self, layer: Fp8GroupedLinear) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        large = (x[:, 0].abs() > 1).sum()
+        return self.layer(x, torch.stack([large, large * 0, len(x) - large]))
+
+
+def _set_up(
+    device: torch.device, recipe: str, backend: str, grouped: bool = False
+) -> tuple[nn.Module, Tensor, Tensor]:
     torch.manual_seed(0)
-    layer = Fp8Linear(144, 50, device=device, recipe=recipe, backend=backend)
+    options: dict[str, Any] = {"bias": True, "device": device, "recipe": recipe, "backend": backend}
+    layer = (
+        _Routed(Fp8GroupedLinear(3, 144, 50, **options))
+        if grouped
+        else Fp8Linear(144, 50, **options)
+    )
     x, grad = torch.randn(65, 144, device=device), torch.randn(65, 50, device=device)
     return layer, x.requires_grad_(), grad
 
 
-def tracks_reference(device: torch.device, recipe: str) -> None:
+def tracks_reference(device: torch.device, recipe: str, grouped: bool = False) -> None:
     """Equal casts give equal state. The products differ only by accumulation, within 1%."""
     results = []
     for backend in ("triton", "reference"):
-        layer, x, grad = _set_up(device, recipe, backend)
+        layer, x, grad = _set_up(device, recipe, backend, grouped)
         optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
         out = [_step(layer, optimizer, x, grad) for _ in range(2)][-1]
         gradients = {name: parameter.grad for name, parameter in layer.named_parameters()}
@@ -74,11 +95,11 @@ def _no_host_sync() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def cuda_graph(device: torch.device, recipe: str) -> str | None:
+def cuda_graph(device: torch.device, recipe: str, grouped: bool = False) -> str | None:
     """A step needs no host sync, and replaying it equals running it, even as the guard fires."""
     if device.type != "cuda":
         return "needs a GPU"
-    eager, x, grad = _set_up(device, recipe, "triton")
+    eager, x, grad = _set_up(device, recipe, "triton", grouped)
     graphed, static = copy.deepcopy(eager), x.detach().clone().requires_grad_()
     first, second = (torch.optim.SGD(layer.parameters(), lr=0.01) for layer in (eager, graphed))
     _step(eager, first, x, grad)
@@ -97,5 +118,6 @@ def cuda_graph(device: torch.device, recipe: str) -> str | None:
             out = _step(eager, first, x, grad)
         graph.replay()
         same_bits(f"{recipe} replayed output", replayed, out)
-        same_bits(f"{recipe} replayed weight", graphed.weight.detach(), eager.weight.detach())
+        for got, expected in zip(graphed.parameters(), eager.parameters(), strict=True):
+            same_bits(f"{recipe} replayed parameter", got.detach(), expected.detach())
     return None

@@ -176,7 +176,10 @@ class Backend(Protocol):
     def sum_groups(
         self, x: Tensor, groups: Groups, factors: Tensor | None, out_dtype: torch.dtype
     ) -> Tensor:
-        """`[groups, cols]`: the fp32 sum of each group's padded rows, times their `factors`."""
+        """`[groups, cols]`: the fp32 sum of each group's padded rows.
+
+        `factors`, if any, has one for each padded row, where a producer has one for each of `x`.
+        """
 
     def expert_backward(
         self, grad: Tensor, x: Tensor, gated: bool, factors: Tensor | None
