@@ -107,6 +107,7 @@ def _cast(
     )
     call()  # a history that suits the tensor keeps the guard quiet
     stepping.advance([caster])
-    read = [x, *(producer.tensors if producer else ())]
+    live = int((groups.sources >= 0).sum())  # padding is not read
+    read = [one[:live] for one in (x, *(producer.tensors if producer else ())) if one is not None]
     case, timed = f"grouped cast {recipe.name} {name}", functools.partial(call, record=False)
     return cast_beside_copy(case, timed, read, recipe, role)

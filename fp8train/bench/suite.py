@@ -88,11 +88,8 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
     listed += gemms(default) + casts(default)
     listed += grouped("experts", "layers:experts", default)
     listed += grouped("grouped GEMM", "grouped:gemms", default)
-    listed += grouped("grouped cast", "grouped:casts", default)
     listed += gemms("rowwise", "blockwise") + casts(*others)
     listed += grouped("grouped GEMM", "grouped:gemms", "rowwise", "blockwise")
-    if whole:
-        listed.append(Job("experts memory", "fp8train.bench.memory:experts_costs"))
     # These wait for torch.compile.
     listed += each("layer beside torchao", "layers:beside_torchao", shapes)
     if whole:
@@ -100,6 +97,8 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
         listed.append(Job("Llama block", "fp8train.bench.layers:block", (device, *size)))
         if machine.version("triton"):
             listed += [Job(name, f"fp8train.bench.{run}") for name, run in _STUBBED.items()]
+        listed.append(Job("experts memory", "fp8train.bench.memory:experts_costs"))
+    listed += grouped("grouped cast", "grouped:casts", default)
     listed += gemms("mxfp8", "nvfp4")
     for recipe in others:
         listed += each(f"layer {recipe}", "layers:layer", shapes, recipe)

@@ -34,6 +34,9 @@ def restore(module: nn.Module, saved: Mapping[str, Any]) -> str | None:
     if not (changes or dropped):
         return None
     what = f"Layers go from {', '.join(sorted(changes))}" if changes else "Recipe fields differ"
+    added = [name for name, w in fp8_weights(module).items() if name not in before and w.shape[2:]]
+    if added:
+        what += f", among them experts such as {added[0]!r}, which exclude can leave as they were"
     return (
         f"The FP8 recipe is not the checkpoint's. {what}. {_describe(dropped)} "
         "Weights and optimizer state are not affected."

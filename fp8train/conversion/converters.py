@@ -1,5 +1,6 @@
 """One converter for each kind of module that has an FP8 form."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,9 +33,14 @@ def _is_conv1d(cls: type) -> bool:
 
 
 def _has_experts_interface(cls: Any) -> bool:
-    """Whether the class's forward is the one that transformers' decorator makes."""
-    namespace = getattr(getattr(cls, "forward", None), "__globals__", {})
-    return namespace.get("__name__") == "transformers.integrations.moe"
+    """Whether transformers' decorator made the class's forward, with transformers' own registry."""
+    forward: Any = getattr(cls, "forward", None)
+    namespace = getattr(forward, "__globals__", {})
+    if namespace.get("__name__") != "transformers.integrations.moe":
+        return False
+    registry = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
+    shared = namespace["ExpertsInterface"]._global_mapping
+    return getattr(registry, "_global_mapping", shared) is shared
 
 
 CONVERTERS = [

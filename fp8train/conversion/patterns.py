@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from fp8train.conversion.architectures import is_adapter_name
-from fp8train.scaling.scaled_module import join
 
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -14,12 +13,10 @@ _WILDCARD = re.compile(r"[*?\[]")
 class Matcher:
     """A pattern covers the modules that it matches and, adapters apart, all layers beneath them.
 
-    One that matches a named weight of a layer, such as the experts' `down_proj`, covers the layer.
     Names are indexed by their parts, so that a long list of patterns takes linear time.
     """
 
-    def __init__(self, layers: Iterable[str], weights: Iterable[tuple[str, str]] = ()) -> None:
-        """`weights` pairs a layer's name with that of a weight within it."""
+    def __init__(self, layers: Iterable[str]) -> None:
         self._layers = list(layers)
         self._beneath: dict[str, list[str]] = defaultdict(list)
         for name in self._layers:
@@ -27,8 +24,9 @@ class Matcher:
             first = next((i for i, part in enumerate(parts) if is_adapter_name(part)), 0)
             for end in range(first, len(parts)):
                 self._beneath[".".join(parts[: end + 1])].append(name)
-        for name, weight in weights:
-            self._beneath[join(name, weight)].append(name)
+            # PEFT puts levels between experts and their weights.
+            if (plain := re.sub(r"\.base_layer(?=\.)", "", name)) != name:
+                self._beneath[plain].append(name)
         self._with_part: dict[str, list[str]] = defaultdict(list)
         for module in self._beneath:
             for part in set(module.split(".")):

@@ -118,6 +118,11 @@ def build_report(
             f"overrides matches {_count(idle, 'skipped layer')}, such as {idle[0]!r}; "
             "only include converts a layer that is skipped by default."
         )
+    if overruled := [choice.overruled for choice in choices if choice.overruled]:
+        notes.append(
+            f"A layer's experts convert as one, so {_count(overruled, 'weight')}, such as "
+            f"{overruled[0]!r}, went by a pattern for the other weight."
+        )
     if groups:
         notes.append(
             f"Layers fed the same tensor cast and save it once: {_count(groups, 'group')}."

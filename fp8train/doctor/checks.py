@@ -12,6 +12,7 @@ from fp8train.doctor import (
     grouped_gemm_checks,
     layer_checks,
 )
+from fp8train.doctor.grouped_layers import Counted, TopTwo
 from fp8train.recipes.names import RECIPES
 
 # A check raises if a result is wrong, and returns a reason if it does not apply to the device.
@@ -58,11 +59,12 @@ def _all_checks() -> dict[str, Check]:
     checks["grouped GEMM places"] = grouped_gemm_checks.places
     for name in RECIPES:
         checks[f"grouped layer {name}"] = bind(
-            layer_checks.tracks_reference, recipe=name, grouped=True
+            layer_checks.tracks_reference, recipe=name, kind=Counted
         )
         checks[f"CUDA graph grouped {name}"] = bind(
-            layer_checks.cuda_graph, recipe=name, grouped=True
+            layer_checks.cuda_graph, recipe=name, kind=Counted
         )
+    checks["CUDA graph experts"] = bind(layer_checks.cuda_graph, recipe=default, kind=TopTwo)
     for pair in gemm_checks.PAIRS:
         checks[f"cublas {pair}"] = bind(gemm_checks.gemm, pair=pair, backend="cublas")
     return checks

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from fp8train.kernels import trust
 from fp8train.kernels.compare import Mismatch, same_bits, within
-from fp8train.modules.grouped import Fp8GroupedLinear
 from fp8train.modules.linear import Fp8Linear
 from fp8train.scaling.state_dict import fp8_state_dict
 
@@ -28,37 +27,20 @@ def _step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, grad: T
     return out.detach()
 
 
-class _Routed(nn.Module):
-    """A grouped layer with an idle group, whose routing follows its input."""
-
-    def __init__(self, layer: Fp8GroupedLinear) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x: Tensor) -> Tensor:
-        large = (x[:, 0].abs() > 1).sum()
-        return self.layer(x, torch.stack([large, large * 0, len(x) - large]))
-
-
 def _set_up(
-    device: torch.device, recipe: str, backend: str, grouped: bool = False
+    device: torch.device, recipe: str, backend: str, kind: Any = Fp8Linear
 ) -> tuple[nn.Module, Tensor, Tensor]:
     torch.manual_seed(0)
-    options: dict[str, Any] = {"bias": True, "device": device, "recipe": recipe, "backend": backend}
-    layer = (
-        _Routed(Fp8GroupedLinear(3, 144, 50, **options))
-        if grouped
-        else Fp8Linear(144, 50, **options)
-    )
+    layer = kind(144, 50, bias=True, device=device, recipe=recipe, backend=backend)
     x, grad = torch.randn(65, 144, device=device), torch.randn(65, 50, device=device)
     return layer, x.requires_grad_(), grad
 
 
-def tracks_reference(device: torch.device, recipe: str, grouped: bool = False) -> None:
+def tracks_reference(device: torch.device, recipe: str, kind: Any = Fp8Linear) -> None:
     """Equal casts give equal state. The products differ only by accumulation, within 1%."""
     results = []
     for backend in ("triton", "reference"):
-        layer, x, grad = _set_up(device, recipe, backend, grouped)
+        layer, x, grad = _set_up(device, recipe, backend, kind)
         optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
         out = [_step(layer, optimizer, x, grad) for _ in range(2)][-1]
         gradients = {name: parameter.grad for name, parameter in layer.named_parameters()}
@@ -95,11 +77,11 @@ def _no_host_sync() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def cuda_graph(device: torch.device, recipe: str, grouped: bool = False) -> str | None:
+def cuda_graph(device: torch.device, recipe: str, kind: Any = Fp8Linear) -> str | None:
     """A step needs no host sync, and replaying it equals running it, even as the guard fires."""
     if device.type != "cuda":
         return "needs a GPU"
-    eager, x, grad = _set_up(device, recipe, "triton", grouped)
+    eager, x, grad = _set_up(device, recipe, "triton", kind)
     graphed, static = copy.deepcopy(eager), x.detach().clone().requires_grad_()
     first, second = (torch.optim.SGD(layer.parameters(), lr=0.01) for layer in (eager, graphed))
     _step(eager, first, x, grad)

@@ -56,6 +56,9 @@ class Comparison:
     # For a weight of experts, all weights of its module. They can have only one recipe.
     _siblings: dict[str, list[str]] = field(default_factory=dict)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"experts": {}, "_siblings": {}} | state)  # version 1 has neither
+
     def propose(self, budget: float, recipe: RecipeLike | None = None) -> dict[str, Any]:
         """Choose a recipe for each layer that keeps its errors within `budget`.
 

@@ -16,8 +16,8 @@ LEAST_ROWS = 16
 
 
 def has_enough(rows: Tensor) -> Tensor:
-    """Which experts, along the last dimension, can be judged. If all have few, the busiest can."""
-    return rows >= rows.amax(-1, keepdim=True).clamp(1, LEAST_ROWS)
+    """Which experts, along the last dimension, have `LEAST_ROWS` or half of the busiest's."""
+    return rows >= ((rows.amax(-1, keepdim=True) + 1) // 2).clamp(1, LEAST_ROWS)
 
 
 @dataclass(eq=False)

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from fp8train.dtensors import is_dtensor
 from fp8train.kernels import routing
 from fp8train.modules.base import Fp8Module, Weight
+from fp8train.modules.gates import apply_gate, is_plain_swiglu
 from fp8train.modules.grouped_base import GroupedModule
 from fp8train.modules.inputs import check_integers, refuse_transforms
 from fp8train.pickling import pickled_as
@@ -31,6 +31,12 @@ class _Config:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_config"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_config":
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._config, name, value)
 
 
 class RoutedExperts(nn.Module):
@@ -71,6 +77,8 @@ class Fp8Experts(RoutedExperts, GroupedModule):
     @staticmethod
     def _weights_of(module: Any) -> list[Weight]:
         """Sharding hides the shapes, so those that conversion found are kept."""
+        if "_weight_shapes" not in vars(module) and not _has_usual_weights(module):
+            return []
         shapes = vars(module).get("_weight_shapes") or {
             name: _shape(module, name) for name in parameter_names(module)
         }
@@ -103,6 +111,12 @@ def parameter_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
+def _has_usual_weights(experts: Any) -> bool:
+    return hasattr(experts, "has_gate") and all(
+        isinstance(getattr(experts, name, None), Tensor) for name in parameter_names(experts)
+    )
+
+
 def _shape(experts: Any, parameter: str) -> tuple[int, int, int]:
     """`[groups, out, in]`; zeros if it cannot be told, as FSDP1 leaves a parameter."""
     tensor = getattr(experts, parameter)
@@ -126,11 +140,8 @@ def run_experts(
     if x.is_floating_point() and (kind == "meta" or not torch.is_autocast_enabled(kind)):
         x = x.to(up[0].dtype)  # as transformers does
     h = experts._project(first, *up, x, by_token, padded)
-    gated = _has_plain_swiglu(experts)
-    if not gated:
-        gate = experts._apply_gate if experts.has_gate else experts.act_fn
-        # Running it again in backward spares what each of its steps would save.
-        h = checkpoint(gate, h, use_reentrant=False) if h.requires_grad else gate(h)
+    gated = is_plain_swiglu(experts)
+    h = h if gated else apply_gate(experts, h)
 
     if getattr(experts, "has_post_expert_norm", False):
         y = experts._project(second, *down, h, padded, pairs, gated)
@@ -142,22 +153,6 @@ def run_experts(
         factors = routing.spread(top_k_weights, pairs)
         out = experts._project(second, *down, h, padded, by_token, gated, factors)
     return out.to(hidden_states.dtype)
-
-
-def _has_plain_swiglu(experts: Any) -> bool:
-    """Whether the gate is transformers' own, with a SiLU that nobody hooks or replaces."""
-    from transformers.activations import SiLUActivation
-    from transformers.integrations.moe import _default_apply_gate
-
-    own = "_apply_gate" in experts.__dict__ or type(experts)._apply_gate is not _default_apply_gate
-    if own or not experts.has_gate:
-        return False
-    act = experts.act_fn
-    if type(act) is not SiLUActivation and type(act) is not nn.SiLU:
-        return act is nn.functional.silu
-    hooked = act._forward_hooks or act._forward_pre_hooks
-    watched = act._backward_hooks or act._backward_pre_hooks
-    return not (hooked or watched or "forward" in act.__dict__)
 
 
 def _check_routing(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> None:

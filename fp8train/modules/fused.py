@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as all_modules
 
 from fp8train.dtensors import is_dtensor
+from fp8train.modules.hooks import all_are_hooked, is_hooked
 from fp8train.modules.linear import Fp8Linear
 from fp8train.modules.producers import norm_into, swiglu_into
 from fp8train.pickling import pickled_as
@@ -15,17 +15,6 @@ from fp8train.scaling import shared_casts
 from fp8train.scaling.scaled_module import share_input
 
 _NORMS = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}
-
-
-def is_hooked(module: nn.Module) -> bool:
-    """Whether anything else expects to see this module called: sharding, offloading, a probe."""
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or "forward" in module.__dict__
-    )
 
 
 def why_unfused(consumer: nn.Module) -> str | None:
@@ -46,13 +35,7 @@ def why_unfused(consumer: nn.Module) -> str | None:
 
 def fuses_now(consumer: nn.Module) -> bool:
     """Eval mode runs the parts one by one, and so gives the bits that a saved file will."""
-    watched = (
-        all_modules._global_forward_pre_hooks
-        or all_modules._global_forward_hooks
-        or all_modules._global_backward_pre_hooks
-        or all_modules._global_backward_hooks
-    )
-    return consumer.training and not watched and why_unfused(consumer) is None
+    return consumer.training and not all_are_hooked() and why_unfused(consumer) is None
 
 
 def gated(down_proj: Any, gate: Tensor, up: Tensor) -> Tensor:

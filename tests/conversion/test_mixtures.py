@@ -16,6 +16,7 @@ import transformers as hf
 from accelerate import cpu_offload
 
 from fp8train import convert, fp8_state_dict, load_fp8_state_dict, revert
+from fp8train.callback.state import capture, restore
 from fp8train.conversion import estimate
 from fp8train.modules.base import fp8_weights
 from fp8train.recipes.base import GEMMS
@@ -133,6 +134,7 @@ def test_scale_state_without_experts_loads():
     for model in (old, new):
         train(model, 1, torch.optim.SGD(model.parameters(), lr=0.1))
     saved = fp8_state_dict(old)
+    assert f"experts such as '{FIRST}.gate_up_proj'" in restore(new, capture(old))
     assert load_fp8_state_dict(new, saved) == []
     state = fp8_state_dict(new)
     assert_same_state({key: state.pop(key) for key in saved}, saved)
@@ -156,11 +158,50 @@ def test_a_pattern_takes_one_layers_experts_whole(pattern):
     assert [recipes[f"{name}.down_proj"] for name in (FIRST, SECOND)] == ["delayed", "mxfp8"]
 
 
+@pytest.mark.parametrize(
+    ("options", "recipe", "overruled"),
+    [
+        ({"include": "*.down_proj", "exclude": "*.gate_up_proj"}, None, "down_proj"),
+        ({"exclude": "*", "include": ["*.q_proj", "*.down_proj"]}, None, "down_proj"),
+        (
+            {"overrides": {"*.down_proj": "mxfp8", "*.0.*.gate_up_proj": "rowwise"}},
+            "rowwise",
+            "down_proj",
+        ),
+        ({"overrides": {"*.down_proj": "mxfp8"}}, "mxfp8", "gate_up_proj"),
+    ],
+)
+def test_the_report_says_when_one_weight_decides_for_the_other(options, recipe, overruled):
+    report = convert(mixture(), **options)
+    assert {report.converted.get(f"{FIRST}.{n}") for n in ("gate_up_proj", "down_proj")} == {recipe}
+    assert f"2 weights, such as '{FIRST}.{overruled}', went by a pattern" in str(report)
+    assert "went by" not in str(convert(mixture(), overrides={"*.experts": "mxfp8"}))
+
+
+def test_a_decorated_class_with_other_names_or_another_registry_is_reported():
+    from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
+
+    def experts(names, **options):
+        class Experts(torch.nn.Module):
+            def __init__(self, config):
+                super().__init__()
+                for name in names:
+                    self.register_parameter(name, torch.nn.Parameter(torch.ones(2, 4, 4)))
+
+        return use_experts_implementation(**options)(Experts)(AnyConfig())
+
+    own = type("Own", (ExpertsInterface,), {"_global_mapping": {}})()
+    others = experts(["w1"]), experts(["gate_up_proj", "down_proj"], experts_interface=own)
+    report = convert(torch.nn.Sequential(*others, torch.nn.Linear(4, 4)))
+    assert list(report.skipped) == ["0.w1", "1.gate_up_proj", "1.down_proj"]
+
+
 def test_the_models_config_stays_shared_and_its_implementation_does_not_undo_fp8():
     model = mixture()
     convert(model)
     expected, experts = loss(model), model.get_submodule(FIRST)
-    model.config.note = "later"
+    model.config.note, experts.config.reply = "later", "seen"
+    assert model.config.reply == "seen"
     model.set_experts_implementation("eager")
     assert experts.config.note == "later" and "fp8train" not in json.dumps(model.config.to_dict())
     for other in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
@@ -204,6 +245,9 @@ def test_lora_on_the_stacked_weights_trains_through_fp8(converted_first):
     if converted_first:
         convert(model, recipe)
     model = adapted(model)
+    assert not any(
+        "experts" in n for n in convert(adapted(mixture()), exclude="*.experts.down_proj").converted
+    )
     assert sum("experts" in name for name in convert(model, recipe).converted) == 4
     got, expected = gradients(model), gradients(adapted(mixture()))
     names = [name for name in expected if "lora_B" in name]

@@ -20,6 +20,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
+import triton.language as tl
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from triton.runtime import _allocation
@@ -30,6 +31,7 @@ from fp8train.demo import config
 from fp8train.demo.model import ByteModel, next_byte_loss
 from fp8train.doctor import compiled as doctor
 from fp8train.doctor import gemm_checks, grouped_gemm_launches, stub_driver
+from fp8train.doctor.loop_variables import refusing_lost_variables
 from fp8train.doctor.machine_code import disassemble
 from fp8train.doctor.stub_driver import absent_gpu, compiling_for, watching
 from fp8train.formats import Scheme
@@ -549,6 +551,22 @@ def check_a_doctor_that_finds_a_draining_gemm():
         doctor.launches("sm_90")["GEMM tensor promoted"][0]()
     faults = disassemble(kernels[0]).faults(H100, ["MMAs in flight"])
     assert faults == ["the tensor cores drain in every step"]
+
+
+@triton.jit
+def _trailing_by_one(out, count):
+    new = tl.program_id(0)
+    old = new
+    for step in range(count):
+        tl.store(out + step, old)
+        old = new
+        new += 1
+
+
+def check_a_doctor_that_finds_a_variable_that_triton_loses():
+    out, errors = torch.zeros(4, dtype=torch.int32), triton.compiler.CompilationError
+    with absent_gpu(H100), refusing_lost_variables(), pytest.raises(errors, match="not carry old"):
+        launching.launch(_trailing_by_one, (1,), out, (out, 4))
 
 
 def check_every_launch_of_the_gpu_config():

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from fp8train.doctor import layer_checks
 from fp8train.doctor.checks import CHECKS, run_check
+from fp8train.doctor.grouped_layers import TopTwo
 from fp8train.kernels import backends
 from fp8train.kernels.compare import Mismatch
 from tests.support import DEVICE
@@ -18,6 +20,12 @@ def test_every_kernel_is_right(name):
     if reason := run_check(name, DEVICE):
         assert name.startswith(("CUDA graph", "cublas", "GEMM specialized"))
         pytest.skip(reason)
+
+
+def test_the_block_that_a_gpu_captures_takes_a_step():
+    layer, x, grad = layer_checks._set_up(torch.device("cpu"), "delayed", "reference", TopTwo)
+    layer_checks._step(layer, torch.optim.SGD(layer.parameters(), lr=0.01), x, grad)
+    assert all(parameter.grad.flatten(1).any(1).all() for parameter in layer.parameters())
 
 
 def test_one_wrong_element_is_found_and_located(monkeypatch):

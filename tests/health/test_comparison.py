@@ -1,6 +1,7 @@
 """Choosing a recipe from one batch."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -182,3 +183,11 @@ def test_bad_arguments():
     ):
         with pytest.raises(ValueError, match=text):
             result.propose(*arguments)
+
+
+def test_a_comparison_that_was_pickled_before_experts_still_proposes():
+    comparison = compare_recipes(nn.Sequential(nn.Linear(64, 64)), torch.randn(64, 64))
+    expected = comparison.propose(0.1), repr(comparison)
+    del vars(comparison)["experts"], vars(comparison)["_siblings"]
+    loaded = pickle.loads(pickle.dumps(comparison))
+    assert (loaded.propose(0.1), repr(loaded)) == expected

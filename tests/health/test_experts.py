@@ -187,10 +187,10 @@ def test_idle_experts_and_two_tokens_raise_no_alarm():
     assert {row["recast_expert"] for row in watcher.operands} == {None}
 
 
-def test_if_all_experts_have_few_rows_the_busiest_is_judged():
+def test_if_all_experts_have_few_rows_the_busier_are_judged():
     layer = Fp8GroupedLinear(3, INPUTS, OUTPUTS)
     with pytest.warns(HealthWarning, match=r"input \(expert 2\) has 8\d"):
-        run(layer, [with_outlier(2, [3, 0, 8])])
+        run(layer, [with_outlier(2, [3, 11, 8])])
 
 
 @pytest.mark.parametrize("rows", [0, 5])

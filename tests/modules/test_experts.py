@@ -3,11 +3,13 @@
 import copy
 import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.func import functional_call
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -155,6 +157,31 @@ def test_only_the_plain_gate_rides_in_the_cast(monkeypatch):
         assert not is_fused(module) and not module(*routed(8)[:3]).any()
 
 
+@pytest.mark.parametrize("change", ["hook", "global hook", "parameter", "method", "in place"])
+def test_backward_goes_through_the_gate_as_it_was_in_forward(change):
+    def call(module, *data):
+        def halve(child, args, out):
+            return out * 0.5 if child is module.act_fn else out
+
+        if change == "parameter":
+            return functional_call(module, {"act_fn.weight": module.act_fn.weight * 3}, data)
+        scopes = {
+            "hook": lambda: module.act_fn.register_forward_hook(halve),
+            "global hook": lambda: nn.modules.module.register_module_forward_hook(halve),
+            "method": lambda: mock.patch.object(module, "_apply_gate", lambda h: h[:, ::2].tanh()),
+            "in place": lambda: mock.patch.object(module.act_fn, "inplace", True),
+        }
+        with scopes[change]():
+            return module(*data)
+
+    kind = "ungated" if change in ("parameter", "in place") else "swiglu"
+    modules = converted(kind, UNQUANTIZED), experts_of(kind)
+    for module in modules if change == "in place" else ():
+        module.act_fn = nn.SiLU()
+    got, expected = (results(m, *routed(), functools.partial(call, m)) for m in modules)
+    assert all(relative_error(got[name], expected[name]) < 1e-5 for name in got)
+
+
 @pytest.mark.parametrize(  # in the proportions of Qwen3-30B-A3B, Mixtral, Gemma 4 and GPT-OSS
     ("kind", "hidden", "width"),
     [("swiglu", 256, 96), ("swiglu", 64, 224), ("geglu", 256, 64), ("gpt_oss", 128, 128)],
@@ -234,7 +261,7 @@ def test_one_whole_graph_serves_every_routing(kind, recipe, compiler):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_step_reads_no_value_on_the_host(kind):
+def test_the_code_around_the_kernels_reads_no_value_on_the_host(kind):
     class RefuseReads(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

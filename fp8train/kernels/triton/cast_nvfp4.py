@@ -67,7 +67,7 @@ def cast_nvfp4_first(
     copies, report = (out, out_t), (partials, pending, 1)
     cast_strip(
         source,
-        (None,),
+        (None,),  # no gather
         walk,
         copies,
         frozen,
@@ -225,7 +225,7 @@ def cast_nvfp4_second(
             copies = (out, chosen, out_t, chosen_t)
             cast_tile(
                 source,
-                (None,),
+                (None,),  # no gather
                 top,
                 left,
                 copies,

@@ -59,19 +59,22 @@ def gemm_outer(
     A_SQUARE: tl.constexpr,
     B_SQUARE: tl.constexpr,
 ) -> None:
-    """The squares are None unless the scales are blockwise. `CHUNK` is 0 if there are none."""
+    """The squares are None unless the scales are blockwise. A `CHUNK` of 0 sums in one piece."""
     PERSISTENT: tl.constexpr = a_stride is None
     finish: tl.constexpr = finish_tile if WHOLE else epilogue
     index = tl.program_id(0)
     # Each tile's bounds are asked for one tile ahead, so that nothing waits for the table.
     ready = find_tile(index, groups, M, N, BLOCK_M, BLOCK_N)
-    tile, bounds = ready, group_bounds(groups, number, ready[2])
+    bounds = group_bounds(groups, number, ready[2])
+    # Found twice: Triton would not carry `tile` round the loop if it started as `ready` itself.
+    tile = find_tile(index, groups, M, N, BLOCK_M, BLOCK_N)
     top, left, first, steps = reduction_of(tile, bounds, M, N, BLOCK_M, BLOCK_N, BLOCK_K)
     if PERSISTENT:
         count = _count_steps(groups, number, tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), BLOCK_K)
     else:
         count = steps
-    step, end = steps - 1, bounds[1] // BLOCK_K * BLOCK_K  # which shows its alignment
+    # `end` is a multiple already. Rounding it tells Triton so, which keeps masked loads wide.
+    step, end = steps - 1, bounds[1] // BLOCK_K * BLOCK_K
     acc, total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for _ in tl.range(count, num_stages=STAGES):
         step = tl.where(step == steps - 1, 0, step + 1)

@@ -14,11 +14,10 @@ A tile is `(top, left, group)`: its origin in the product, and whose it is.
 import triton
 import triton.language as tl
 
-from fp8train.formats import grouped
+from fp8train.kernels.triton.gather import GROUP_ROWS
 
 # Tiles run down 8 rows before moving across, so that those in flight share operands in L2.
 BAND = tl.constexpr(8)
-GROUP_ROWS = tl.constexpr(grouped.GROUP_ROWS)
 # The forms of `groups`, by their lengths: Triton 3.6 cannot compare a tuple that holds a None.
 OUTER, SCATTERED = tl.constexpr(1), tl.constexpr(5)
 

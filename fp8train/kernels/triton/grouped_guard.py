@@ -52,6 +52,7 @@ def group_gain(
     if gain is None:
         chosen, recast = guarded_gain(amax, None, None, floor, LARGEST)
     elif floor is None:
+        # No guard, so never. The comparison gives that the shape of `amax`.
         chosen, recast = frozen_gain(gain, lane * gain_stride + group), amax < 0.0
     else:
         chosen, recast = guarded_gain(amax, gain, lane * gain_stride + group, floor, LARGEST)
