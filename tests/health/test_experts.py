@@ -267,9 +267,8 @@ def test_the_triton_backend_leaves_the_same_traces(recipe):
 
 def test_a_rank_names_its_experts_by_their_numbers_in_the_model():
     layer = Fp8GroupedLinear(8, INPUTS, OUTPUTS)
-    layer.weight, layer._placed = nn.Parameter(layer.weight.detach()[3:]), True
-    for caster in layer._casters.values():
-        caster.first = 3
+    layer.weight = nn.Parameter(layer.weight.detach()[3:])
+    layer._place(3, 5)
     steps = [with_outlier(2) for _ in range(2)]
     steps[0][0][0, 0] = math.nan
     steps[1][0][rows_of(4)] *= 1e3
