@@ -14,6 +14,16 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
+def loss_cell(losses: Sequence[float]) -> str:
+    return f"{statistics.mean(losses):.4f} ± {statistics.stdev(losses):.4f}"
+
+
+def gap_cells(gap: Sequence[float]) -> list[str]:
+    interval = T_95 * statistics.stdev(gap) / len(SEEDS) ** 0.5
+    by_seed = ", ".join(f"{value:+.2f}" for value in gap)
+    return [by_seed, f"{statistics.mean(gap):+.2f} ± {interval:.2f}"]
+
+
 def gaps(names: dict[str, tuple[str, int, float]]) -> str:
     """Each run against the baseline of the same seed and rate."""
     runs = {(*setting(r), int(r["seed"])): r for r in read_rows(HERE / "convergence.csv")}
@@ -33,15 +43,20 @@ def gaps(names: dict[str, tuple[str, int, float]]) -> str:
             [100 * (loss / base - 1) for loss, base in zip(values, baselines, strict=True)]
             for values in (losses, masters)
         )
-        interval = T_95 * statistics.stdev(gap) / len(SEEDS) ** 0.5
-        figures = [
-            ", ".join(f"{value:+.2f}" for value in gap),
-            f"{statistics.mean(gap):+.2f} ± {interval:.2f}",
-            f"{statistics.mean(master_gap):+.2f}",
-        ]
-        loss = f"{statistics.mean(losses):.4f} ± {statistics.stdev(losses):.4f}"
-        rows.append([name, loss, *([""] * 3 if variant == "baseline" else figures)])
+        figures = [*gap_cells(gap), f"{statistics.mean(master_gap):+.2f}"]
+        rows.append([name, loss_cell(losses), *([""] * 3 if variant == "baseline" else figures)])
     return table(["Run", "Loss", "Gap by seed, %", "Mean gap, %", "Master weights, %"], rows)
+
+
+def mixture() -> str:
+    losses: dict[str, list[float]] = {}
+    for row in sorted(read_rows(HERE / "mixture.csv"), key=lambda row: row["seed"]):
+        losses.setdefault(row["run"], []).append(float(row["val_loss"]))
+    rows = []
+    for name, own in losses.items():
+        gap = [100 * (loss / base - 1) for loss, base in zip(own, losses["baseline"], strict=True)]
+        rows.append([name, loss_cell(own), *(["", ""] if name == "baseline" else gap_cells(gap))])
+    return table(["Run", "Loss", "Gap by seed, %", "Mean gap, %"], rows)
 
 
 def guard(varied: str, fixed: str, value: int) -> str:
@@ -77,6 +92,7 @@ def tables() -> list[str]:
     return [
         gaps(calm),
         gaps(fast),
+        mixture(),
         gaps(spiked),
         guard("history_length", "guard_window", 16),
         guard("guard_window", "history_length", 16),
