@@ -172,14 +172,14 @@ def _plan(
     rows: int,
     cols: int,
     dtype: torch.dtype,
+    kind: str | None,
     specialization: object,
 ) -> _Plan:
     """`window` is None without a frozen gain. `specialization` keeps unlike launches apart."""
     strips, groups, programs = guard.grids(rows, cols, ROWS.value, COLS.value, target)
-    # Told no budget, ptxas spills from an fp32 tile to make room for a third program.
-    first = Launcher(
-        cast_tensor_first, (strips, groups), WARPS, 0, 128 if dtype is float32 else None
-    )
+    # Told no budget, ptxas spills from an fp32 tile or a SwiGLU to make room for another program.
+    budgeted = dtype is float32 or (kind == "swiglu" and target.arch == 100)
+    first = Launcher(cast_tensor_first, (strips, groups), WARPS, 0, 128 if budgeted else None)
     second = None if window == 0 else Launcher(cast_tensor_second, (programs,), WARPS)
     largest = Scheme.from_key(scheme).largest
     floor = largest / window if window else 0.0
@@ -200,14 +200,14 @@ def cast(x: Tensor, out: Cast, delayed: Delayed | None, producer: Producer | Non
         x.data_ptr() & 15,
         row_stride,
         col_stride,
-        inputs and (kind, signature(*inputs)),
+        inputs and signature(*inputs),
         pending is None,
         rowwise is None,
         columnwise is None,
         None if column_sum is None else column_sum.dtype,
     )
     first, second, partials, groups, floor, largest, via_fp16 = _plan(
-        either.scheme.key, window, target_of(x), rows, cols, x.dtype, specialization
+        either.scheme.key, window, target_of(x), rows, cols, x.dtype, kind, specialization
     )
     sums = None if column_sum is None else x.new_empty(groups, cols, dtype=float32)
     shared = (
