@@ -7,7 +7,7 @@ Each operation runs in a process of its own, after a warm-up on a one-layer mode
 the process's peak resident size less its resident size just before the operation. The largest
 size needs twice as much memory, and three times as much disk. Exits with 1 if an operation
 needs two shards or more. With --experts, nearly all of the file is one layer's stacked experts,
-and it is exported as bf16.
+it is exported as bf16, and import reads the native file.
 """
 
 import argparse

@@ -25,7 +25,8 @@ class Matcher:
             for end in range(first, len(parts)):
                 self._beneath[".".join(parts[: end + 1])].append(name)
             # PEFT puts levels between experts and their weights.
-            if (plain := re.sub(r"\.base_layer(?=\.)", "", name)) != name:
+            plain = re.sub(r"\.base_layer(?=\.)", "", name)
+            if plain != name and not any(map(is_adapter_name, parts)):
                 self._beneath[plain].append(name)
         self._with_part: dict[str, list[str]] = defaultdict(list)
         for module in self._beneath:

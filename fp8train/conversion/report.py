@@ -121,7 +121,7 @@ def build_report(
     if overruled := [choice.overruled for choice in choices if choice.overruled]:
         notes.append(
             f"A layer's experts convert as one, so {_count(overruled, 'weight')}, such as "
-            f"{overruled[0]!r}, went by a pattern for the other weight."
+            f"{overruled[0]!r}, followed the other weight."
         )
     if groups:
         notes.append(

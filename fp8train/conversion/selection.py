@@ -24,9 +24,7 @@ class Choice:
     recipe: Recipe | None  # None: leave it in high precision
     reason: str = ""
     overridden: bool = False  # whether a pattern of `overrides` matches it
-    overruled: str = (
-        ""  # a weight that does not get what the patterns give it, for its sibling's sake
-    )
+    overruled: str = ""  # a weight that follows its sibling, against its own patterns
 
 
 def choose(model: nn.Module, options: ConversionOptions) -> list[Choice]:
@@ -46,6 +44,7 @@ def choose(model: nn.Module, options: ConversionOptions) -> list[Choice]:
     )
     widths = {name: weights[-1].shape[-2] for name, weights in layers.items()}
     heads = architectures.output_heads(modules, widths)
+    order = {pattern: at for at, pattern in enumerate(options.overrides)}  # the later wins a tie
     choices, least = [], options.min_features
     for name, weights in layers.items():
         layer, parent = modules[name], modules[name.rpartition(".")[0]]
@@ -62,7 +61,8 @@ def choose(model: nn.Module, options: ConversionOptions) -> list[Choice]:
         own = layer.recipe if by_hand and isinstance(layer, Fp8Module) else options.recipe
         matches = {key: overridden[key] for key in keys[name] if key in overridden}
         wanted = {key: options.overrides[pattern] for key, (_, pattern) in matches.items()}
-        recipe = wanted[min(matches, key=lambda key: matches[key][0])] if matches else own
+        best = min(matches.values(), key=lambda match: (match[0], -order[match[1]]), default=None)
+        recipe = own if best is None else options.overrides[best[1]]
         overruled = (
             key
             for key in keys[name]

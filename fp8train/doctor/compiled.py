@@ -10,7 +10,6 @@ from fp8train.doctor import sass
 from fp8train.doctor.gemm_checks import CHUNK, Matmul, specialized_entry, with_entry
 from fp8train.doctor.grouped_cast_launches import grouped_casts
 from fp8train.doctor.grouped_gemm_launches import grouped_gemms
-from fp8train.doctor.loop_variables import refusing_lost_variables
 from fp8train.doctor.machine_code import MachineCode, disassemble
 from fp8train.doctor.stub_driver import compiling_for
 from fp8train.formats import QuantizedTensor, Scheme
@@ -181,7 +180,7 @@ def _instructions_per_element(kernel: Any, code: MachineCode) -> float | None:
 def inspect_launch(target: str, name: str) -> list[dict[str, Any]]:
     """One row for each kernel of the launch called `name`."""
     launch, features = launches(target)[name]
-    with compiling_for(TARGETS[target]) as kernels, refusing_lost_variables():
+    with compiling_for(TARGETS[target]) as kernels:
         launch()
     rows = []
     for kernel in dict.fromkeys(kernels):

@@ -18,6 +18,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.driver import driver
 
 from fp8train.doctor import stub_library
+from fp8train.doctor.loop_variables import refusing_lost_variables
 from fp8train.kernels.targets import Target
 from fp8train.kernels.triton import runtime
 
@@ -69,6 +70,7 @@ def absent_gpu(target: Target, copy: int = 0) -> Iterator[None]:
             runtime.pretend(target),
             mock.patch.dict(os.environ, FP8TRAIN_SELF_CHECK="0"),
             mock.patch.object(CompiledKernel, "_init_handles", _load),
+            refusing_lost_variables(),
         ):
             yield
     finally:

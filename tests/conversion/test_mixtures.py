@@ -169,13 +169,18 @@ def test_a_pattern_takes_one_layers_experts_whole(pattern):
             "down_proj",
         ),
         ({"overrides": {"*.down_proj": "mxfp8"}}, "mxfp8", "gate_up_proj"),
+        (
+            {"overrides": {"*.gate_up_proj": "rowwise", "*.down_proj": "mxfp8"}},
+            "mxfp8",
+            "gate_up_proj",
+        ),
     ],
 )
 def test_the_report_says_when_one_weight_decides_for_the_other(options, recipe, overruled):
     report = convert(mixture(), **options)
     assert {report.converted.get(f"{FIRST}.{n}") for n in ("gate_up_proj", "down_proj")} == {recipe}
-    assert f"2 weights, such as '{FIRST}.{overruled}', went by a pattern" in str(report)
-    assert "went by" not in str(convert(mixture(), overrides={"*.experts": "mxfp8"}))
+    assert f"2 weights, such as '{FIRST}.{overruled}', followed the other" in str(report)
+    assert "followed" not in str(convert(mixture(), overrides={"*.experts": "mxfp8"}))
 
 
 def test_a_decorated_class_with_other_names_or_another_registry_is_reported():
@@ -245,6 +250,10 @@ def test_lora_on_the_stacked_weights_trains_through_fp8(converted_first):
     if converted_first:
         convert(model, recipe)
     model = adapted(model)
+    adapter = f"base_model.model.{FIRST}.lora_A.default"
+    assert [n for n in convert(adapted(mixture()), include=adapter).converted if "lora" in n] == [
+        adapter
+    ]
     assert not any(
         "experts" in n for n in convert(adapted(mixture()), exclude="*.experts.down_proj").converted
     )

@@ -31,7 +31,6 @@ from fp8train.demo import config
 from fp8train.demo.model import ByteModel, next_byte_loss
 from fp8train.doctor import compiled as doctor
 from fp8train.doctor import gemm_checks, grouped_gemm_launches, stub_driver
-from fp8train.doctor.loop_variables import refusing_lost_variables
 from fp8train.doctor.machine_code import disassemble
 from fp8train.doctor.stub_driver import absent_gpu, compiling_for, watching
 from fp8train.formats import Scheme
@@ -565,7 +564,7 @@ def _trailing_by_one(out, count):
 
 def check_a_doctor_that_finds_a_variable_that_triton_loses():
     out, errors = torch.zeros(4, dtype=torch.int32), triton.compiler.CompilationError
-    with absent_gpu(H100), refusing_lost_variables(), pytest.raises(errors, match="not carry old"):
+    with absent_gpu(H100), pytest.raises(errors, match="not carry old"):
         launching.launch(_trailing_by_one, (1,), out, (out, 4))
 
 
