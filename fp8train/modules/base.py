@@ -99,6 +99,11 @@ class Fp8Module(ScaledModule):
         for name in (*_SAVED, *_UNSAVED):
             vars(self).pop(name, None)
 
+    def _drop_history(self) -> None:
+        """A constructor initialises its parameters before there are casters."""
+        for caster in self.__dict__.get("_casters", {}).values():
+            caster.reset()
+
     def _begin_call(self, input: Tensor, caster: Caster) -> None:
         """Bring the state to the input's device. `caster` is one that no sibling shares."""
         device = input.device

@@ -46,5 +46,4 @@ class TransposedFp8Linear(Fp8Linear, metaclass=_NotLinear):
         """As `Conv1D` starts."""
         nn.init.normal_(self.weight, std=0.02)
         nn.init.zeros_(self.bias)
-        for caster in self._casters.values():
-            caster.reset()
+        self._drop_history()

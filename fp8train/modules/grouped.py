@@ -138,8 +138,7 @@ class Fp8GroupedLinear(GroupedModule, GroupedLinear):
     def reset_parameters(self) -> None:
         """Initialise each group as `nn.Linear` does, and drop the scale history."""
         super().reset_parameters()
-        for caster in self.__dict__.get("_casters", {}).values():
-            caster.reset()
+        self._drop_history()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self._recipe.name}"

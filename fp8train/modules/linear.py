@@ -173,8 +173,7 @@ class Fp8Linear(Fp8Module, nn.Linear):
     def reset_parameters(self) -> None:
         """Initialise the parameters as `nn.Linear` does, and drop the scale history."""
         super().reset_parameters()
-        for caster in self.__dict__.get("_casters", {}).values():
-            caster.reset()
+        self._drop_history()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self._recipe.name}"

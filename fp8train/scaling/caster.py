@@ -102,7 +102,7 @@ class Caster:
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self).copy()  # another thread's step may add to it
-        return {name: value for name, value in state.items() if not hasattr(Caster, name)}
+        return {name: value for name, value in state.items() if not hasattr(type(self), name)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

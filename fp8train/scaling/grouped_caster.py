@@ -117,10 +117,6 @@ class GroupedCaster(Caster):
             return lanes
         return lanes[:1] if rowwise else lanes[-1:]
 
-    def __getstate__(self) -> dict[str, object]:
-        state = super().__getstate__()
-        return {name: value for name, value in state.items() if name not in ("first", "held")}
-
 
 def is_flipped(weights: Tensor) -> bool:
     """Whether each matrix of `[groups, out, in]` lies in memory as `[in, out]`."""
