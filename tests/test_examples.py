@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fp8train import checkpoint, fp8_state_dict
-from tests.support import assert_same_state
+from tests.support import assert_same_state, relative_error
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +38,15 @@ def test_regression_examples(name, run, capsys, tmp_path):
     assert len(histories) == 6 and all(history[0, :2].all() for history in histories)
     [file] = tmp_path.rglob("*.fp8.safetensors")
     assert checkpoint.load_dequantized(file).keys() == model.state_dict().keys()
+
+
+def test_the_mixture_learns_and_saves_its_experts(run, capsys):
+    model = run("mixture_of_experts.py")["model"]
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert last < first / 4
+    assert fp8_state_dict(model)["down.grad.e5m2.history"][:, :2].all()
+    saved = checkpoint.load_dequantized("mixture.fp8.safetensors")
+    assert 0.01 < relative_error(saved["up.weight"].cpu(), model.up.weight.cpu()) < 0.04
 
 
 def test_the_hugging_face_trainer_learns_and_resumes_exactly(run):

@@ -97,6 +97,14 @@ def test_each_config_trains_saves_and_reloads(recipe, train):
     assert_same_bits(reread, expected.dequantize())
 
 
+def test_the_mixture_trains_in_fp8_and_reloads(train, refusal):
+    trained, reloaded = losses(train(ROOT / "configs" / "moe.yaml", "out=moe"))
+    assert trained < 0.85 * math.log(256) and reloaded == pytest.approx(trained, abs=1e-4)
+    stored = load_file("moe/last.fp8.safetensors")[WEIGHT]
+    assert (stored.dtype, stored.shape) == (torch.float8_e4m3fn, (8, 32, 64))
+    assert "model.top_k must be at most model.experts = 1" in refusal("model.experts=1")
+
+
 def test_the_baseline_and_fusion_track_the_default(train):
     baseline = losses(train("recipe=none", "out=none"))
     assert sorted(os.listdir("none")) == ["config.yaml", "last.ckpt", "metrics.csv"]
