@@ -38,6 +38,19 @@ class Plain:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @staticmethod
+    def of_parts(
+        dtype: torch.dtype, shape: tuple[int, ...], part: Callable[[int], Tensor]
+    ) -> "Plain":
+        def read() -> Tensor:
+            first = part(0)
+            whole = first.new_empty(shape)
+            for index in range(len(whole)):
+                whole[index] = part(index) if index else first
+            return whole
+
+        return Plain(dtype, shape, read, part)
+
     def to(self, dtype: torch.dtype) -> "Plain":
         own = self.part
         part = None if own is None else lambda index: own(index).to(dtype)
@@ -113,14 +126,7 @@ class Stack(Quantized):
         def part(index: int) -> Tensor:
             return self.member(index).unquantized(dtype, master=master).read()
 
-        def read() -> Tensor:
-            first = part(0)
-            whole = first.new_empty(self.shape)
-            for index in range(len(whole)):
-                whole[index] = part(index) if index else first
-            return whole
-
-        return Plain(dtype, self.shape, read, part)
+        return Plain.of_parts(dtype, self.shape, part)
 
 
 Entry = Plain | Quantized

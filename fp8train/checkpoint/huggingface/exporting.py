@@ -82,6 +82,23 @@ def export(
         warnings.warn(f"{', '.join(names[:3])}{more}: {text}", stacklevel=2)
 
 
+def export_contents(
+    contents: Contents,
+    base: Base,
+    out_dir: PathLike,
+    *,
+    format: str = "compressed-tensors",
+    recipe: RecipeLike | None = None,
+    force: bool = False,
+) -> None:
+    """`export`, for tensors that are already under the names of the base's model."""
+    own = None if recipe is None else resolve(recipe)
+    job = _Export(Location.of(out_dir), format, own, force, SHARD_SIZE)
+    job.run(contents, base, None)
+    for text, names in job.notes.items():
+        warnings.warn(f"{', '.join(names[:3])}: {text}", stacklevel=2)
+
+
 @dataclasses.dataclass
 class _Export:
     out: Location
