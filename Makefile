@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 FLOOR ?= .venv-floor
+SERVING ?= .venv-serving
 OUT ?= runs/gpu
 # One torch thread per process: the suite runs one process per core.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile \
@@ -9,7 +10,7 @@ PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n auto --maxprocesses 4 --
 INSTALL = $(@D)/bin/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python \
 	--editable '.[dev]'
 
-.PHONY: train gpu test test-quick test-floor lint
+.PHONY: train gpu test test-quick test-floor test-serving lint
 
 train: $(VENV)/.installed
 	$(VENV)/bin/fp8train train $(ARGS)
@@ -29,13 +30,20 @@ test-quick: $(VENV)/.installed
 test-floor: $(FLOOR)/.installed
 	$(call PYTEST,$(FLOOR))
 
+# vLLM's loader, and files from llmcompressor and ModelOpt. Each side pins its own environment.
+SERVING_PARTS ?= vllm_loader producers
+test-serving: $(SERVING_PARTS:%=$(SERVING)/%/.installed)
+	status=0; for part in $(SERVING_PARTS); do \
+		OMP_NUM_THREADS=1 $(SERVING)/$$part/bin/python -m pytest serving_tests/$$part $(ARGS) || status=1; \
+	done; exit $$status
+
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-$(VENV)/bin/uv $(FLOOR)/bin/uv:
+$(VENV)/bin/uv $(FLOOR)/bin/uv $(SERVING_PARTS:%=$(SERVING)/%/bin/uv):
 	test -x $(@D)/python || $(PYTHON) -m venv $(dir $(@D))
 	$(@D)/python -m pip install --quiet uv
 
@@ -48,4 +56,8 @@ $(FLOOR)/.installed: pyproject.toml | $(FLOOR)/bin/uv
 	$(@D)/bin/uv pip compile --quiet --python $(@D)/bin/python --resolution lowest-direct --no-deps \
 		--extra export --extra report pyproject.toml > $(@D)/lowest.txt
 	$(INSTALL) --constraints $(@D)/lowest.txt
+	touch $@
+
+$(SERVING)/%/.installed: serving_tests/%/requirements.txt pyproject.toml | $(SERVING)/%/bin/uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --editable . --requirements $<
 	touch $@

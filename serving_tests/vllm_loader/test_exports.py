@@ -1,0 +1,57 @@
+"""Exports, in vLLM's loader."""
+
+import pytest
+
+from serving_tests.vllm_loader import checks
+from serving_tests.vllm_loader.server import Server
+from serving_tests.vllm_loader.trainer import Case, Trainer
+
+RECIPES = ("delayed", "current", "rowwise", "blockwise", "mxfp8", "nvfp4")
+NO_EXPERTS = {"options": {"exclude": "*.experts"}, "label": "bf16_experts"}
+NO_TOWER = {"options": {"exclude": ["*.vision_tower", "*_projector"]}, "label": "bf16_tower"}
+SMALL_PAIR = ("*.in_proj_a", "*.in_proj_b")  # 16 rows each, so their blocks cannot be joined
+MIX = {"*.0.self_attn": "blockwise", "*.1.self_attn": "mxfp8", "*.1.mlp": "nvfp4"}
+
+
+def every_scheme(model):
+    yield from (Case(model, recipe) for recipe in RECIPES)
+    yield Case(model, "blockwise", "deepseek")
+    yield Case(model, "rowwise", "bf16")
+    yield Case(model, "delayed", options={"overrides": MIX}, label="mix")
+
+
+CASES = [
+    *every_scheme("llama"),
+    Case("llama", "rowwise", options={"include": "lm_head"}, label="head"),
+    Case(
+        "llama",
+        "rowwise",
+        options={"exclude": "*.0.*.k_proj"},
+        plain=("*.0.*.q_proj", "*.0.*.v_proj"),
+        label="part_of_a_group",
+    ),
+    *every_scheme("qwen3_moe"),
+    *every_scheme("mixtral"),
+    Case("olmoe", "delayed"),
+    Case("olmoe", "blockwise", "deepseek"),
+    *(Case(model, "rowwise", **NO_EXPERTS) for model in ("qwen3_moe", "mixtral", "olmoe")),
+    *(Case(model, "blockwise", "deepseek", **NO_EXPERTS) for model in ("qwen3_moe", "mixtral")),
+    Case("llava", "delayed"),
+    Case("llava", "rowwise", "bf16"),
+    Case("llava", "rowwise", **NO_TOWER),
+    Case("llava", "blockwise", "deepseek", **NO_TOWER),
+    Case("llava", "rowwise", options={"overrides": MIX}, label="mix"),
+    Case("qwen3_5", "nvfp4"),
+    Case("qwen3_5", "delayed"),
+    Case("qwen3_5", "blockwise", plain=SMALL_PAIR),
+    Case("deepseek_v3", "blockwise", "deepseek"),
+    Case("deepseek_v3", "blockwise"),
+    Case("deepseek_v3", "rowwise"),
+    Case("deepseek_v3", "nvfp4"),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_vllm_holds_and_computes_what_was_trained(case, tmp_path):
+    trainer = Trainer(case)
+    checks.everything(Server(trainer.export(tmp_path / "served")), trainer)
