@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fp8train.checkpoint.huggingface.exporting import export
+from fp8train.checkpoint.huggingface.exporting import export, iter_weights
 from fp8train.checkpoint.loading import load, load_dequantized
 from fp8train.checkpoint.saving import save
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "SafetensorsCheckpoint",
     "export",
+    "iter_weights",
     "load",
     "load_dequantized",
     "load_from_checkpoint",

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -23,6 +23,8 @@ from fp8train.kernels import layout
 SHARD_SIZE = 2_000_000_000
 # The most bytes that are moved to a device at once.
 BATCH_SIZE = SHARD_SIZE // 8
+
+Note = Callable[[str, str], None]  # reports what happened, and to which tensor
 
 
 @dataclass(frozen=True)
@@ -201,6 +203,13 @@ class Contents:
             if f"{name}.".startswith(prefix)
         }
         return dataclasses.replace(self, entries=entries, tied=tied, versions=versions)
+
+    def without(self, keys: Container[str]) -> "Contents":
+        """Less these keys, except for an entry that another key is tied to."""
+        tied = {alias: key for alias, key in self.tied.items() if alias not in keys}
+        needed = set(tied.values())
+        entries = {k: v for k, v in self.entries.items() if k not in keys or k in needed}
+        return dataclasses.replace(self, entries=entries, tied=tied)
 
     def prefix_for(self, wanted: Sequence[str]) -> str:
         """The prefix, such as a LightningModule's "model.", under which most of `wanted` lie."""

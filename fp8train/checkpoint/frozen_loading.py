@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8train.checkpoint import saving
+from fp8train.checkpoint import rows, saving
 from fp8train.checkpoint.contents import (
     BATCH_SIZE,
     Contents,
@@ -44,6 +44,12 @@ def weights_to_freeze(
     found = {key: entry for key, entry in entries.items() if isinstance(entry, Quantized)}
     if not found:
         raise ValueError(f"{contents.origin} has no quantized layer to freeze")
+    found = {key: _oriented(entry, *saving.holder(modules, key)) for key, entry in found.items()}
+    # Joining an expert's parts may have given one stack row scales, and its sibling must match.
+    by_row = {key.rpartition(".")[0] for key, e in found.items() if e.record.scheme.kind == "row"}
+    for key, entry in found.items():
+        if isinstance(entry, Stack) and key.rpartition(".")[0] in by_row:
+            found[key] = rows.per_row(entry)
     for key in found:
         _check_module(contents, key, found, *saving.holder(modules, key))
     if static_inputs and not any(_static_inputs(entry.record) for entry in found.values()):
@@ -52,6 +58,14 @@ def weights_to_freeze(
             "scaling"
         )
     return found
+
+
+def _oriented(entry: Any, module: Any, parameter: str) -> Quantized:
+    """Where scales are square, only the module says which side of a weight has its inputs."""
+    weights = {weight.parameter: weight.transposed for weight in weights_of(module)}
+    swapped = weights.get(parameter, entry.record.transposed) != entry.record.transposed
+    square = entry.record.scheme.kind in ("tensor", "block")
+    return rows.reoriented(entry) if swapped and square else entry
 
 
 def _check_module(

@@ -20,6 +20,7 @@ from fp8train.checkpoint.contents import (
     prefixes,
 )
 from fp8train.checkpoint.frozen_loading import freeze_modules, weights_to_freeze
+from fp8train.checkpoint.huggingface.fitting import for_model
 from fp8train.checkpoint.sharded_stacks import own_shard
 from fp8train.checkpoint.sources import open_source
 from fp8train.checkpoint.storage.paths import PathLike
@@ -100,12 +101,11 @@ def load(
     whole = model.state_dict()
     state = {key: value for key, value in whole.items() if isinstance(value, Tensor)}
     spelling, modules = {plain_name(key): key for key in state}, saving.modules_by_weight(model)
-    contents = open_source(path)
-    contents = contents.beneath(contents.prefix_for(list(spelling)))
+    identity, own = saving.identities(model), {key: state[spelling[key]] for key in spelling}
+    contents, rules, unfilled = for_model(open_source(path), model, own, frozen)
     layers = weights_to_freeze(contents, modules, static_inputs) if frozen else {}
-    hidden = {name for key in layers for name in (key, *saving.stand_ins(modules, key))}
-    targets = {key: state[spelling[key]] for key in spelling if key not in hidden}
-    identity = saving.identities(model)
+    hidden = {name for key in layers for name in (key, *saving.stand_ins(modules, key))} | unfilled
+    targets = {key: value for key, value in own.items() if key not in hidden}
     owners = _match(contents, targets, layers, modules, identity)
     migrating = _other_versions(contents, whole, modules)
     unsaved = _unsaved_buffers(model, contents)
@@ -135,6 +135,9 @@ def load(
     rest = {k: v for k, v in entries.items() if k not in old and first[identity.get(k, k)] == k}
     for batch in batches(rest, BATCH_SIZE // 4):
         fill(batch, {})
+    if rules is not None:
+        # As after `from_pretrained`, the model is saved and exported under the folder's names.
+        model._weight_conversions = rules  # type: ignore[assignment]
 
 
 def _other_versions(contents: Contents, state: Any, modules: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,6 @@ from fp8train.formats import CompactTensor, QuantizedTensor, Scheme
 from fp8train.formats.record import Record
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Delayed
-from fp8train.kernels.reference.rounding import finite_amax, gain_for
 
 Matrix = Layer | Plain
 Weight = TypeVar("Weight", Layer, Stack)
@@ -43,7 +42,8 @@ def take(matrix: Matrix, index: slice | Tensor) -> Matrix:
         if scheme.kind == "block":
             return take(as_plain(matrix), index)
         scheme = dataclasses.replace(scheme, block_rows=1)  # NVFP4 has its scales on every row
-    scale_index = {"tensor": slice(None), "block": blocks[::height].clone()}.get(scheme.kind, index)
+    scale_index = slice(None) if scheme.kind == "tensor" else index
+    scale_index = blocks[::height].clone() if scheme.kind == "block" else scale_index
 
     def read() -> CompactTensor:
         (whole,) = compact([matrix.read()])
@@ -74,7 +74,7 @@ def join(matrices: Sequence[Matrix]) -> Matrix:
     if len(matrices) == 1:
         return matrices[0]
     layers = _alike(matrices)
-    if layers and layers[0].record.scheme.kind == "tensor" and not _agree(layers, "scales"):
+    if layers and layers[0].record.scheme.kind == "tensor" and not _agree(layers):
         layers = _alike([per_row(layer) for layer in layers])
     if not layers or not _line_up(layers):
         plains = [as_plain(matrix) for matrix in matrices]
@@ -109,15 +109,21 @@ def _alike(matrices: Sequence[Matrix]) -> list[Layer]:
     return layers if len(layers) == len(matrices) and len(schemes) == 1 else []
 
 
-def _agree(layers: Sequence[Layer], field: str) -> bool:
-    return len({float(getattr(layer.read(), field)) for layer in layers}) == 1
+def _factor(layer: Layer) -> float:
+    """The one scale of a per-tensor layer, or NVFP4's global gain."""
+    matrix = layer.read()
+    return float(matrix.scales if matrix.global_gain is None else matrix.global_gain)
+
+
+def _agree(layers: Sequence[Layer]) -> bool:
+    return len(set(map(_factor, layers))) == 1
 
 
 def _line_up(layers: Sequence[Layer]) -> bool:
     scheme = layers[0].record.scheme
     if any(layer.record.shape[0] % scheme.block_rows for layer in layers[:-1]):
         return False
-    return scheme.kind != "nvfp4" or _agree(layers, "global_gain")
+    return scheme.kind != "nvfp4" or _agree(layers)
 
 
 def widest_input(layers: Sequence[Layer]) -> float | None:
@@ -180,19 +186,14 @@ def reoriented(weight: Weight) -> Weight:
     return dataclasses.replace(swapped, read=read, master=master)
 
 
-def share_global_gain(layers: Mapping[Key, Layer]) -> dict[Key, Layer]:
-    """Those NVFP4 layers that must be quantized again, under the smallest gain of all."""
-    gains = {key: _global_gain(layer) for key, layer in layers.items()}
+def share_global_gain(matrices: Mapping[Key, Matrix]) -> dict[Key, Layer]:
+    """If all are NVFP4, those that must be quantized again, under the smallest gain of all."""
+    layers = {key: one for key, one in matrices.items() if isinstance(one, Layer)}
+    if [one.record.scheme.kind for one in layers.values()] != ["nvfp4"] * len(matrices):
+        return {}
+    gains = {key: _factor(layer) for key, layer in layers.items()}
     shared = min(gains.values())
     return {key: _with_gain(layer, shared) for key, layer in layers.items() if gains[key] != shared}
-
-
-def _global_gain(layer: Layer) -> float:
-    if layer.master is not None:
-        return float(gain_for(finite_amax(layer.master()).float(), layer.record.scheme.largest))
-    gain = layer.read().global_gain
-    assert gain is not None
-    return float(gain)
 
 
 def _with_gain(layer: Layer, gain: float) -> Layer:

@@ -116,12 +116,8 @@ def stand_ins(modules: Mapping[str, nn.Module], key: str) -> list[str]:
     return []
 
 
-@torch.no_grad()
-def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result:
-    """Run `job`. For a sharded model rank 0 runs it, and all ranks share its result or failure.
-
-    The other ranks gather what rank 0 calls for, so an error there cannot leave them waiting.
-    """
+def _captured(model: nn.Module) -> tuple[dict[str, Any], Callable[[Fetch], Contents], Fetch]:
+    """The model's state, a function that describes it, and one that reads or gathers from it."""
     model = unwrap(model)
     spelled, modules = model.state_dict(), modules_by_weight(model)
     state = {plain_name(key): value for key, value in spelled.items()}
@@ -136,6 +132,24 @@ def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result
             return gather_matrix(value, index) if is_dtensor(value) else value[index]
         return _on_mesh_device(value).full_tensor() if is_dtensor(value) else value
 
+    return state, describe, fetch
+
+
+def contents_on_every_rank(model: nn.Module) -> Contents:
+    """For a sharded model, all ranks must read the same entries in the same order."""
+    state, describe, fetch = _captured(model)
+    if any(map(is_dtensor, state.values())):
+        _check_same_tensors(state)
+    return describe(fetch)
+
+
+@torch.no_grad()
+def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result:
+    """Run `job`. For a sharded model rank 0 runs it, and all ranks share its result or failure.
+
+    The other ranks gather what rank 0 calls for, so an error there cannot leave them waiting.
+    """
+    state, describe, fetch = _captured(model)
     if not any(map(is_dtensor, state.values())):
         return job(describe(fetch))
     _check_same_tensors(state)

@@ -25,8 +25,14 @@ SIBLINGS = (
     Siblings(("q_a_proj", "kv_a_proj_with_mqa")),
     Siblings(("gate_proj", "up_proj")),
     Siblings(("w1", "w3")),
+    Siblings(("in_proj_qkv", "in_proj_z")),
+    Siblings(("in_proj_b", "in_proj_a")),
+    Siblings(("in_proj_qkvz", "in_proj_ba"), joined_by_servers=False),
     Siblings(("wi_0", "wi_1"), joined_by_servers=False),
 )
+# Layers that read what their module has computed, so that no sibling has the same input.
+_LATER_LAYERS = {"o_proj", "out_proj", "output_proj", "o", "wo", "dense", "q_b_proj", "kv_b_proj"}
+_LATER_LAYERS |= {"down_proj", "w2", "fc2", "linear_2", "linear_fc2", "dense_4h_to_h", "c_proj"}
 _CROSS_ATTENTION = ("cross", "encoder_attn")
 _HEADS = {"lm_head", "head", "classifier", "cls", "score", "logits", "embed_out"}
 _HEADS |= {"output_layer", "qa_outputs"}
@@ -52,6 +58,25 @@ def sibling_groups(names: Iterable[str]) -> Iterator[tuple[str, Siblings, list[s
                 groups[parent, siblings].append((siblings.names.index(child), name))
     for (parent, siblings), found in groups.items():
         yield parent, siblings, [name for _, name in sorted(found)]
+
+
+def joined_by_servers(widths: Mapping[str, int]) -> Iterator[tuple[list[str], bool]]:
+    """The layers that a server may join, and whether it is known to, and in this order.
+
+    `widths` has each layer's input features. Beside a layer that no table names, any sibling of
+    the same width may be joined.
+    """
+    known, alike = {name for siblings in SIBLINGS for name in siblings.names}, defaultdict(list)
+    for name, width in widths.items():
+        parent, _, child = name.rpartition(".")
+        if child not in _LATER_LAYERS and not child.isdigit():
+            alike[parent, width].append(name)
+    for names in alike.values():
+        if all(name.rpartition(".")[2] in known for name in names):
+            groups = [found for _, of, found in sibling_groups(names) if of.joined_by_servers]
+            yield from ((found, True) for found in groups if len(found) > 1)
+        elif len(names) > 1:
+            yield names, False
 
 
 def fed_together(names: Iterable[str]) -> Iterator[tuple[str, list[str]]]:

@@ -91,10 +91,9 @@ def test_the_commands(capsys, tmp_path):
     assert main(["import", "m.safetensors", "wide", "--dequantize"]) == 0
     expected = checkpoint.load_dequantized("m.safetensors", torch.bfloat16)
     assert_same_state(checkpoint.load_dequantized("wide"), expected)
-    for options in ([], ["--format", "deepseek", "--recipe", "blockwise"]):
-        assert main(["export", "m.safetensors", "served", "--base", "base", *options]) == 1
-        assert re.search("holds stacked experts.*use --format bf16", capsys.readouterr().err)
-    assert not (tmp_path / "served").exists()
+    assert main(["export", "m.safetensors", "served", "--base", "base"]) == 0
+    assert main(["inspect", "served"]) == 0
+    assert re.search(r"experts\.4\.up_proj +40x48 +tensor e4m3", capsys.readouterr().out)
 
 
 class Module(pl.LightningModule):

@@ -14,7 +14,7 @@ from fp8train.checkpoint.layouts import native, tensors
 from fp8train.checkpoint.sources import CONFIG, MODELOPT_CONFIG, WEIGHTS, open_source, weights_file
 from fp8train.checkpoint.storage import paths
 from fp8train.checkpoint.storage.paths import Location, PathLike
-from fp8train.checkpoint.storage.safetensors_io import parse_json
+from fp8train.checkpoint.storage.safetensors_io import open_shard, parse_json
 
 _GENERATION = "generation_config.json"
 _TOKENIZERS = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "*.spm", "*processor_config.json")
@@ -31,6 +31,7 @@ class Base:
     config: dict[str, Any]
     companions: dict[str, bytes] = field(default_factory=dict)
     folder: Location | None = None
+    rules: list[Any] | None = None  # by which transformers renamed a live model's tensors
 
     @property
     def has_tokenizer(self) -> bool:
@@ -79,7 +80,11 @@ def locate(base: PathLike) -> Location:
         from huggingface_hub import snapshot_download
 
         try:
-            return Location.of(snapshot_download(base, allow_patterns=[CONFIG, *_COMPANIONS]))
+            return Location.of(
+                snapshot_download(
+                    base, allow_patterns=[CONFIG, WEIGHTS + paths.INDEX, *_COMPANIONS]
+                )
+            )
         except Exception as error:  # the client has many kinds, and not all are OSErrors
             reason = str(error).strip().partition("\n")[0]
             raise FileNotFoundError(
@@ -90,16 +95,9 @@ def locate(base: PathLike) -> Location:
 
 def base_of(model: nn.Module, given: PathLike | None) -> Base | None:
     """The config of the transformers model within `model`, with the tokenizer it came with."""
-    found: list[Any] = []
-    for module in model.modules():
-        if _architecture(module) and not any(module in outer.modules() for outer in found):
-            found.append(module)
-    if len(found) != 1:
+    if (inner := pretrained_within(model)) is None:
         return None
-    inner = found[0]
-    config = _unquantized(json.loads(inner.config.to_json_string()))
-    dtype = str(inner.dtype).removeprefix("torch.")
-    base = Base({**config, "architectures": [_architecture(inner)], "dtype": dtype})
+    base = described(inner)
     try:
         if origin := given or inner.config.name_or_path:
             base.folder = locate(origin)
@@ -110,6 +108,31 @@ def base_of(model: nn.Module, given: PathLike | None) -> Base | None:
     if getattr(inner, "generation_config", None) is not None:
         base.companions[_GENERATION] = inner.generation_config.to_json_string().encode()
     return base
+
+
+def pretrained_within(model: nn.Module) -> Any:
+    """The transformers model that `model` is or holds, if there is exactly one."""
+    found: list[Any] = []
+    for module in model.modules():
+        if _architecture(module) and not any(module in outer.modules() for outer in found):
+            found.append(module)
+    return found[0] if len(found) == 1 else None
+
+
+def described(model: Any) -> Base:
+    """What a transformers model itself knows, without a look at any folder."""
+    config = _unquantized(json.loads(model.config.to_json_string()))
+    dtype = str(model.dtype).removeprefix("torch.")
+    config |= {"architectures": [_architecture(model)], "dtype": dtype}
+    return Base(config, rules=getattr(model, "_weight_conversions", None))
+
+
+def tensor_names_in(folder: Location) -> list[str]:
+    """Those of a folder's weights, from their index or their one file, if either is there."""
+    file = folder / WEIGHTS
+    if file.index.is_file():
+        return list(parse_json(file.index.read(), file.index).get("weight_map") or ())
+    return list(open_shard(file).tensors) if file.is_file() and file.is_local else []
 
 
 def _architecture(module: nn.Module) -> str | None:
@@ -140,6 +163,19 @@ def skeleton(base: Base) -> Any:
     guess = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         return named[0](config) if named and named[0] else guess.from_config(config)
+
+
+def skeleton_of(model: Any) -> Any:
+    """`skeleton`, for a live model. None if it is not from transformers."""
+    if (name := _architecture(model)) is None:
+        return None
+    original = next(cls for cls in type(model).__mro__ if _is_original(cls, name))
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return original(copy.deepcopy(model.config))
+
+
+def _is_original(cls: type, name: str) -> bool:
+    return cls.__name__ == name and cls.__module__.startswith("transformers.")
 
 
 def check_output(out: Location, sources: list[Location | None], force: bool) -> None:

@@ -66,20 +66,25 @@ def _kind(reader: Reader, name: str, group: Any) -> str:
     raise reader.unsupported(f"the weights of {name}", weights or group)
 
 
-def config_for(records: Mapping[str, Record], unquantized: Sequence[str]) -> dict[str, Any]:
-    """The `quantization_config` for these layers and those other linear layers, by name."""
+def config_for(
+    layers: Mapping[str, Record], experts: Mapping[str, Record], unquantized: Sequence[str]
+) -> dict[str, Any]:
+    """The `quantization_config` for these layers and experts, and those other ones, by target."""
     members = defaultdict(list)
-    for name, record in records.items():
-        members[record.scheme.kind, record.static_input is not None].append(name)
+    for is_expert, records in enumerate((layers, experts)):
+        for name, record in records.items():
+            members[record.scheme.kind, record.static_input is not None, is_expert].append(name)
+    if len(alike := {(kind, static) for kind, static, _ in members}) == 1:
+        members = defaultdict(list, {(*alike.pop(), 0): ["Linear"]})
     groups = [
         {
-            "targets": ["Linear"] if len(members) == 1 else names,
+            "targets": names,
             "format": _FORMATS.get(kind, "float-quantized"),
             "weights": _arguments(**_WEIGHTS[kind], dynamic=False),
             "input_activations": _activations(kind, static),
             "output_activations": None,
         }
-        for (kind, static), names in members.items()
+        for (kind, static, _), names in members.items()
     ]
     formats = {str(group["format"]) for group in groups}
     return {

@@ -6,6 +6,7 @@ from typing import Any
 from fp8train.checkpoint.contents import Contents
 from fp8train.checkpoint.layouts import tensors
 from fp8train.checkpoint.layouts.reader import Reader
+from fp8train.formats.scheme import ceil_div
 
 NAME = "deepseek"
 
@@ -27,6 +28,12 @@ def read(reader: Reader, config: Mapping[str, Any]) -> Contents:
 
 def tensor_names(key: str, kind: str) -> tensors.Names:
     return tensors.tensor_names(key, kind)._replace(scales=key.removesuffix("weight") + _SCALES)
+
+
+def is_misread(rows: int) -> bool:
+    """To dequantize, transformers divides the rows evenly among the scales, wherever it can."""
+    blocks = ceil_div(rows, 128)
+    return blocks > 1 and rows % 128 != 0 and rows % blocks == 0
 
 
 def config_for(unquantized: Sequence[str]) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def shard_tensors(
     A stack that is larger than a shard is left to be streamed.
     """
     held = (entry for entry in entries.values() if entry.nbytes <= shard_size)
-    memory = _Memory(sum(entry.nbytes + 2 * _ALIGNMENT for entry in held), shard_size // 8)
+    memory = _Memory(sum(entry.nbytes + 4 * _ALIGNMENT for entry in held), shard_size // 8)
     found: list[tuple[str, Tensor | Streamed]] = []
     for key, entry in entries.items():
         if isinstance(entry, Plain):
@@ -69,7 +69,7 @@ def shard_tensors(
             found += _stack_tensors(key, entry, memory, entry.nbytes > shard_size)
     layers = {key: entry for key, entry in entries.items() if isinstance(entry, Layer)}
     for batch in batches(layers, memory.batch_size):
-        found += _layer_tensors(batch, memory, naming)
+        found += ((name, memory.keep(tensor)) for name, tensor in layer_tensors(batch, naming))
     tensors: dict[str, Tensor | Streamed] = {}
     for name, tensor in found:
         if name in tensors or name in taken:
@@ -109,18 +109,19 @@ def _plain_tensor(key: str, entry: Plain, memory: _Memory, streamed: bool) -> Te
     return whole
 
 
-def _layer_tensors(
-    layers: Mapping[str, Layer], memory: _Memory, naming: Callable[[str, str], Names]
-) -> Named:
+def layer_tensors(
+    layers: Mapping[str, Layer], naming: Callable[[str, str], Names]
+) -> Iterator[tuple[str, Tensor]]:
+    """The layers' tensors, on the device on which they are read."""
     matrices = compact([layer.read() for layer in layers.values()])
     for (key, layer), matrix in zip(layers.items(), matrices, strict=True):
         names = naming(key, matrix.scheme.kind)
-        yield names.data, memory.keep(matrix.data)
-        yield names.scales, memory.keep(matrix.scales)
+        yield names.data, matrix.data
+        yield names.scales, matrix.scales
         if matrix.global_gain is not None:
-            yield names.global_gain, matrix.global_gain.cpu()
+            yield names.global_gain, matrix.global_gain
         if layer.record.static_input is not None:
-            yield names.static_input, scalar(layer.record.static_input)
+            yield names.static_input, scalar(layer.record.static_input).to(matrix.data.device)
 
 
 def _stack_tensors(key: str, stack: Stack, memory: _Memory, streamed: bool) -> Named:

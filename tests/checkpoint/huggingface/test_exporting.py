@@ -25,7 +25,8 @@ def export(*args, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         checkpoint.export(*args, **options)
-    return [text for warning in caught if "tokenizer" not in (text := str(warning.message))]
+    notes = (str(warning.message) for warning in caught)
+    return [text for text in notes if "tokenizer" not in text and "llama.cpp" not in text]
 
 
 def config_of(folder):
@@ -216,13 +217,6 @@ def gpt2():
     return GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2))
 
 
-def experts():
-    from transformers import MixtralConfig, MixtralForCausalLM
-
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-    return MixtralForCausalLM(MixtralConfig(**sizes, vocab_size=64, num_attention_heads=8))
-
-
 def adapted():
     from peft import LoraConfig, get_peft_model
 
@@ -237,12 +231,11 @@ def ragged():
     ("build", "recipe", "format", "message"),
     [
         (gpt2, "delayed", "compressed-tensors", "this is a Conv1D; use --format bf16"),
-        (experts, "rowwise", "compressed-tensors", "stacked experts.*use --format bf16"),
         (adapted, "rowwise", "compressed-tensors", "merge its adapters first"),
         (ragged, "blockwise", "compressed-tensors", "200 inputs .* 128 .*--recipe rowwise"),
         (ragged, "mxfp8", "compressed-tensors", "200 inputs .* 32 .*--recipe rowwise"),
         (ragged, "nvfp4", "compressed-tensors", "200 inputs .* 16 .*--recipe rowwise"),
-        (ragged, "blockwise", "deepseek", "200 outputs .*use --format compressed-tensors"),
+        (ragged, "blockwise", "deepseek", "200 inputs .* 128 .*--recipe rowwise"),
         (llama, "delayed", "deepseek", "scheme is tensor; use .*--recipe blockwise"),
         (llama, "delayed", "gguf", "choose from compressed-tensors, deepseek, bf16"),
     ],
@@ -258,7 +251,6 @@ def test_what_a_loader_would_get_wrong_is_refused(build, recipe, format, message
     ("build", "recipe", "options"),
     [
         (gpt2, "delayed", {"format": "bf16"}),
-        (experts, "rowwise", {"format": "bf16"}),
         (ragged, "blockwise", {"recipe": "rowwise"}),
     ],
 )

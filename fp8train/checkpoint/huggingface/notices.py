@@ -1,0 +1,41 @@
+"""Telling the user which loaders will not take an export, or will run it otherwise than we did."""
+
+from collections.abc import Container
+
+from fp8train.checkpoint.contents import Contents, Note
+from fp8train.checkpoint.layouts import deepseek
+
+_PER_TENSOR = ("delayed", "current")
+_STATIC = (
+    "static input scales stop llama.cpp's converter and vLLM's fallback kernel; "
+    "--recipe current exports the same weights without them"
+)
+_RAGGED = (
+    "its last block is ragged, as in DeepSeek-V3; vLLM loads that, but transformers refuses it "
+    "wherever it dequantizes, as on a CPU"
+)
+_MIXED = (
+    "mixes schemes, which transformers loads by default but not with dequantize=True; "
+    "--recipe gives all layers one"
+)
+
+
+def note_limits(disk: Contents, format: str, experts: Container[str], note: Note) -> None:
+    dense = set()
+    for key, layer in disk.layers.items():
+        record, kind = layer.record, layer.record.scheme.kind
+        static = record.static_input is not None
+        if not static and (record.recipe.get("name") in _PER_TENSOR or kind == "nvfp4"):
+            how = "stay in high precision" if kind == "nvfp4" else "are dynamic, per token"
+            note(f"no history gives a static input scale, so activations {how}", key)
+        if static and kind != "nvfp4":
+            note(_STATIC, key)
+        if format == deepseek.NAME and record.shape[0] > 128 and record.shape[0] % 128:
+            note(_RAGGED, key)
+        if key not in experts:
+            dense.add(kind)
+        elif format != deepseek.NAME and kind not in ("tensor", "row"):
+            remedy = "--format deepseek" if kind == "block" else "--recipe rowwise"
+            note(f"transformers cannot load {kind} experts, only servers; for it use {remedy}", key)
+    if len(dense) > 1:
+        note(_MIXED, disk.origin)
