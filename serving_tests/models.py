@@ -2,6 +2,7 @@
 
 import torch
 import transformers as tf
+from safetensors.torch import load_file, save_file
 
 SIZES = {
     "vocab_size": 256,
@@ -65,10 +66,10 @@ CONFIGS = {
 }
 
 
-def build(name):
-    """A bf16 model in which every matrix, expert and row has a range of its own.
+def pretrained(name, folder):
+    """A bf16 model, loaded from the `folder` that this writes with the published tensor names.
 
-    A scale that lands on the wrong one then shows.
+    Every matrix, expert and row has a range of its own, so that a misplaced scale shows.
     """
     torch.manual_seed(0)
     auto = tf.AutoModelForImageTextToText if name == "llava" else tf.AutoModelForCausalLM
@@ -78,7 +79,12 @@ def build(name):
         for leading in range(tensor.dim()):
             shape = tensor.shape[:leading] + (1,) * (tensor.dim() - leading)
             tensor *= torch.empty(shape).uniform_(-1, 1).exp2()
-    return model
+    model.save_pretrained(folder)
+    if name == "llava":
+        tensors = load_file(file := folder / "model.safetensors")
+        tower = "vision_tower.", "vision_tower.vision_model."
+        save_file({key.replace(*tower): value for key, value in tensors.items()}, file)
+    return auto.from_pretrained(folder)
 
 
 def batch(model):

@@ -38,7 +38,7 @@ class Published:
     def __init__(self, model, producer, scheme, home):
         self.producer, self.scheme, self.folder = producer, scheme, home / "quantized"
         plain = home / "plain"
-        models.build(model).save_pretrained(plain)
+        models.pretrained(model, plain)
         tensors = getattr(writers, producer)(plain, scheme, self.folder)
         assert tensors.keys() == load_file(plain / "model.safetensors").keys()
         save_file({k: v.contiguous() for k, v in tensors.items()}, plain / "model.safetensors")
@@ -51,8 +51,9 @@ class Published:
 
     def check(self, state):
         rtol = WEIGHT_TOLERANCE[self.producer]
-        torch.testing.assert_close(dict(state), self.reference.state_dict(), rtol=rtol, atol=0,
-                                   check_dtype=False)
+        torch.testing.assert_close(
+            dict(state), self.reference.state_dict(), rtol=rtol, atol=0, check_dtype=False
+        )
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
@@ -66,7 +67,9 @@ def test_a_plain_load_gives_the_producers_weights(published):
 
 def test_a_frozen_load_keeps_them_quantized_and_computes_with_them(published, tmp_path):
     frozen = published.load(frozen=True)
-    assert not [key for key, _ in frozen.named_parameters() if key.endswith(("proj.weight", "proj"))]
+    assert not [
+        key for key, _ in frozen.named_parameters() if key.endswith(("proj.weight", "proj"))
+    ]
     checkpoint.save(frozen, tmp_path / "frozen.safetensors")
     published.check(checkpoint.load_dequantized(tmp_path / "frozen.safetensors"))
 

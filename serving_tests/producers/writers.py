@@ -8,11 +8,12 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
+from llmcompressor.utils import load_context
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
 from serving_tests import models
 
@@ -31,12 +32,20 @@ def _decoded(folder, decode):
 
 
 def llmcompressor(source, scheme, folder):
-    model = AutoModelForCausalLM.from_pretrained(source)
+    with load_context():
+        model = AutoModelForCausalLM.from_pretrained(source)
     samples = [{"input_ids": ids} for ids in models.batch(model)["input_ids"]]
     recipe = QuantizationModifier(
         targets="Linear", scheme=scheme, ignore=["lm_head", r"re:.*\.gate$"]
     )
-    oneshot(model=model, recipe=recipe, dataset=DataLoader(samples), pipeline="basic")
+    # It asks for a tokenizer, though the samples need none.
+    oneshot(
+        model,
+        tokenizer=ByT5Tokenizer(),
+        recipe=recipe,
+        dataset=DataLoader(samples),
+        pipeline="basic",
+    )
     model.save_pretrained(folder, save_compressed=True)
 
     config = json.loads((folder / "config.json").read_text())["quantization_config"]

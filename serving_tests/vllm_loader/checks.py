@@ -52,27 +52,28 @@ class Matrix:
     keys: list[str]
     expert: int | None
     values: torch.Tensor
-    gain: torch.Tensor | None  # NVFP4's global one
     limit: torch.Tensor | None  # the largest input that a static scale holds
 
-    def masters(self, trainer):
-        whole = [trainer.model.get_parameter(key).detach() for key in self.keys]
-        return whole if self.expert is None else [stack[self.expert] for stack in whole]
-
     def expected(self, trainer):
-        """Under NVFP4, siblings share a gain. So it is the server's, and `weights` checks it."""
-        pairs = zip(self.masters(trainer), self.keys, strict=True)
-        return torch.cat([oracle.weight(m, trainer.recipe(key), self.gain) for m, key in pairs])
+        masters = [trainer.model.get_parameter(key).detach() for key in self.keys]
+        if self.expert is not None:
+            masters = [stack[self.expert] for stack in masters]
+        amax, recipes = torch.cat(masters).abs().max().float(), map(trainer.recipe, self.keys)
+        return torch.cat([oracle.weight(*p, amax) for p in zip(masters, recipes, strict=True)])
+
+    def input(self, trainer):
+        """Tokens of different sizes, up to the largest that training saw."""
+        x = torch.randn(24, self.values.shape[1]) * torch.empty(24, 1).uniform_(0.3, 1)
+        x *= trainer.input_amax.get(self.keys[0], 1) / x.abs().max()
+        return oracle.without_ties(x.bfloat16(), trainer.recipe(self.keys[0]), self.limit)
 
     def product(self, trainer, x):
         x = oracle.served_input(x, trainer.recipe(self.keys[0]), self.limit)
         return x @ self.expected(trainer).T
 
 
-def _layers(server, kind):
-    for name, module in server.model.named_modules():
-        if isinstance(module, kind) and "conv1d" not in name:
-            yield name, module
+def _expert_layers(server):
+    return ((n, m) for n, m in server.model.named_modules() if isinstance(m, RoutedExperts))
 
 
 def _linear_layers(server):
@@ -92,28 +93,26 @@ def _dense(name, layer):
 
     scales = get("weight_scale") if get("weight_scale_inv") is None else get("weight_scale_inv")
     data = layer.weight if layer.weight.is_contiguous() else layer.weight.T
-    alpha = get("weight_global_scale")
-    values = dequantize(data, scales, get("weight_block_size"), alpha)
+    values = dequantize(data, scales, get("weight_block_size"), get("weight_global_scale"))
     limit = _limit(get("input_scale"), get("input_global_scale_inv"))
-    return Matrix(sources(f"{name}.weight"), None, values, alpha and 1 / alpha, limit)
+    return Matrix(sources(f"{name}.weight"), None, values, limit)
 
 
 def _expert(name, layer, expert):
     kernel = layer.quant_method.moe_kernel.fused_experts
     config = kernel.quant_config
-    for weight, alphas, limit in (
-        ("w13_weight", config.g1_alphas, _limit(config.a1_scale, config.a1_gscale)),
-        ("w2_weight", config.g2_alphas, _limit(config.a2_scale, config.a2_gscale)),
+    for weight, limit in (
+        ("w13_weight", _limit(config.a1_scale, config.a1_gscale)),
+        ("w2_weight", _limit(config.a2_scale, config.a2_gscale)),
     ):
         values = kernel.matrix(getattr(layer, weight), expert, weight == "w2_weight")
-        gain = None if alphas is None else 1 / alphas[expert]
-        yield Matrix(sources(f"{name}.{weight}"), expert, values, gain, limit)
+        yield Matrix(sources(f"{name}.{weight}"), expert, values, limit)
 
 
 def _matrices(server):
     for name, layer in _linear_layers(server):
         yield _dense(name, layer)
-    for name, layer in _layers(server, RoutedExperts):
+    for name, layer in _expert_layers(server):
         for expert in range(len(layer.w13_weight)):
             yield from _expert(name, layer, expert)
 
@@ -135,9 +134,6 @@ def weights(server, trainer):
     for matrix in _matrices(server):
         same = torch.allclose(matrix.values, matrix.expected(trainer), rtol=1e-6, atol=0)
         assert same, f"wrong weights: {matrix.keys}, expert {matrix.expert}"
-        if matrix.gain is not None:
-            amax = max(float(master.abs().max()) for master in matrix.masters(trainer))
-            assert 448 * 6 / float(matrix.gain) == pytest.approx(amax), f"wrong gain: {matrix.keys}"
         seen.update(matrix.keys)
     for name, parameter in stored_parameters(server.model):
         if (keys := sources(name))[0] in state.keys() - seen:
@@ -161,23 +157,19 @@ def input_scales(server, trainer):
             assert float(matrix.limit) == wanted, f"wrong input scale: {key}"
 
 
-def _input(trainer, matrix):
-    x = torch.randn(24, matrix.values.shape[1]) * torch.empty(24, 1).uniform_(0.3, 1)
-    return (x * trainer.input_amax[matrix.keys[0]] / x.abs().max()).bfloat16()
-
-
 def outputs(server, trainer):
-    """Each linear layer and each layer's experts, on inputs as large as those of training."""
+    """Each linear layer and each layer's experts compute what the oracle does."""
     torch.manual_seed(1)
     with server.running():
         for name, layer in _linear_layers(server):
-            x = _input(trainer, matrix := _dense(name, layer))
+            matrix = _dense(name, layer)
+            x = matrix.input(trainer)
             got = layer.quant_method.apply(layer, x, None)
             error = distance(got, matrix.product(trainer, x))
             assert error < OUTPUT_TOLERANCE, f"wrong output: {name}"
-        for name, layer in _layers(server, RoutedExperts):
+        for name, layer in _expert_layers(server):
             experts = [tuple(_expert(name, layer, e)) for e in range(len(layer.w13_weight))]
-            x, wanted = _input(trainer, experts[0][0]), 0
+            x, wanted = experts[0][0].input(trainer), 0
             shares, ids = torch.rand(len(x), len(experts)).topk(2)
             for expert, (first, second) in enumerate(experts):
                 gate, up = first.product(trainer, x).chunk(2, -1)

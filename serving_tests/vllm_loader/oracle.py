@@ -31,13 +31,13 @@ def _nvfp4(x, block, gain):
     return _e2m1(x * (gain / scales)).nan_to_num() * scales / gain
 
 
-def weight(master, recipe, gain=None):
-    """What `recipe` makes of a weight. `gain` is NVFP4's global one."""
+def weight(master, recipe, joined_amax):
+    """What `recipe` makes of a weight. NVFP4's global scale covers all that is joined with it."""
     x = master.float()
     if recipe is None:
-        return x
+        return x.bfloat16().float()  # DeepSeek's router is trained in fp32
     if recipe == "nvfp4":
-        return _nvfp4(x, (16, 16), gain)
+        return _nvfp4(x, (16, 16), torch.tensor(448.0 * 6) / joined_amax)
     if recipe in ("delayed", "current"):
         gain = torch.tensor(448.0) / x.abs().max()
         return _e4m3(x * gain) / gain
@@ -46,13 +46,23 @@ def weight(master, recipe, gain=None):
     return _e4m3(x / scales) * scales
 
 
-def served_input(x, recipe, limit):
+def served_input(x, recipe, limit, nudge=1.0):
     """What a server should make of an input. `limit` is the largest that a static scale holds."""
     x = x.float()
     if recipe in (None, "mxfp8"):  # vLLM's MXFP8 emulation leaves inputs as they are
         return x
     if recipe == "nvfp4":
-        return _nvfp4(x, (1, 16), 448 * 6 / limit)
+        return _nvfp4(x, (1, 16), nudge * 448 * 6 / limit)
     if recipe != "delayed":
         limit = _amaxes(x, (1, 128 if recipe == "blockwise" else x.shape[1]))
-    return _e4m3(x / (limit / 448)) * (limit / 448)
+    gain = nudge * 448 / limit
+    return _e4m3(x * gain) / gain
+
+
+def without_ties(x, recipe, limit):
+    """`x` with zeros for the inputs whose rounding depends on the last bit of a scale."""
+    while True:
+        low, high = (served_input(x, recipe, limit, nudge) for nudge in (1 - 1e-5, 1 + 1e-5))
+        if not (ties := (low - high).abs() > 1e-3 * x.abs()).any():
+            return x
+        x = x.masked_fill(ties, 0)

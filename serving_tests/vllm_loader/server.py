@@ -1,6 +1,7 @@
 """A folder in vLLM's own model class, through its config parser, loader and weight reload."""
 
 import contextlib
+import gc
 from unittest import mock
 
 import torch
@@ -58,6 +59,7 @@ class Server:
                 init_workspace_manager(torch.device("cpu"))
             distributed.destroy_model_parallel()  # only a mixture's config makes the expert group
             distributed.ensure_model_parallel_initialized(1, 1)
+            gc.freeze()  # or the loader's two collections would take most of its time
             loader = _Loader(self.config.load_config)
             self.model = loader.load_model(self.config, self.config.model_config)
 

@@ -2,13 +2,14 @@
 
 import pytest
 
+from fp8train import checkpoint
 from serving_tests.vllm_loader import checks
 from serving_tests.vllm_loader.server import Server
-from serving_tests.vllm_loader.trainer import Case, Trainer
+from serving_tests.vllm_loader.trainer import RECIPES, Case, Trainer
 
-RECIPES = ("delayed", "current", "rowwise", "blockwise", "mxfp8", "nvfp4")
 NO_EXPERTS = {"options": {"exclude": "*.experts"}, "label": "bf16_experts"}
 NO_TOWER = {"options": {"exclude": ["*.vision_tower", "*_projector"]}, "label": "bf16_tower"}
+HEAD = {"options": {"include": "lm_head"}, "label": "head"}
 SMALL_PAIR = ("*.in_proj_a", "*.in_proj_b")  # 16 rows each, so their blocks cannot be joined
 MIX = {"*.0.self_attn": "blockwise", "*.1.self_attn": "mxfp8", "*.1.mlp": "nvfp4"}
 
@@ -22,7 +23,8 @@ def every_scheme(model):
 
 CASES = [
     *every_scheme("llama"),
-    Case("llama", "rowwise", options={"include": "lm_head"}, label="head"),
+    Case("llama", "rowwise", **HEAD),
+    Case("llama", "blockwise", "deepseek", plain=("lm_head",), **HEAD),
     Case(
         "llama",
         "rowwise",
@@ -38,6 +40,7 @@ CASES = [
     *(Case(model, "blockwise", "deepseek", **NO_EXPERTS) for model in ("qwen3_moe", "mixtral")),
     Case("llava", "delayed"),
     Case("llava", "rowwise", "bf16"),
+    Case("llava", "rowwise", **HEAD),
     Case("llava", "rowwise", **NO_TOWER),
     Case("llava", "blockwise", "deepseek", **NO_TOWER),
     Case("llava", "rowwise", options={"overrides": MIX}, label="mix"),
@@ -53,5 +56,13 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_vllm_holds_and_computes_what_was_trained(case, tmp_path):
-    trainer = Trainer(case)
-    checks.everything(Server(trainer.export(tmp_path / "served")), trainer)
+    trainer = Trainer(case, tmp_path)
+    checks.everything(Server(trainer.export()), trainer)
+
+
+@pytest.mark.parametrize("case", [Case("llava", "rowwise"), Case("mixtral", "delayed")], ids=str)
+def test_an_export_from_a_saved_file(case, tmp_path):
+    trainer, file = Trainer(case, tmp_path), tmp_path / "last.fp8.safetensors"
+    checkpoint.save(trainer.model, file)
+    checkpoint.export(file, tmp_path / "served", base=tmp_path / "base")
+    checks.everything(Server(tmp_path / "served"), trainer)

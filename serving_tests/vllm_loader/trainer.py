@@ -11,6 +11,8 @@ import fp8train
 from fp8train import checkpoint
 from serving_tests import models
 
+RECIPES = ("delayed", "current", "rowwise", "blockwise", "mxfp8", "nvfp4")
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
@@ -29,8 +31,9 @@ class Case:
 class Trainer:
     """A model that has taken a step, so that its recipes have a history."""
 
-    def __init__(self, case):
-        self.case, self.model = case, models.build(case.model)
+    def __init__(self, case, home):
+        self.case, self.home = case, home
+        self.model = models.pretrained(case.model, home / "base")
         self.converted = fp8train.convert(self.model, case.recipe, **case.options).converted
         self.input_amax = {}  # by weight
         for name, module in self.model.named_modules():
@@ -44,9 +47,9 @@ class Trainer:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def export(self, folder):
-        checkpoint.export(self.model, folder, format=self.case.format)
-        return folder
+    def export(self, name="served"):
+        checkpoint.export(self.model, self.home / name, format=self.case.format)
+        return self.home / name
 
     def recipe(self, key):
         """The recipe in which a server should hold this weight, or None for bf16."""
