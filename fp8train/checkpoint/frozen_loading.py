@@ -45,11 +45,7 @@ def weights_to_freeze(
     if not found:
         raise ValueError(f"{contents.origin} has no quantized layer to freeze")
     found = {key: _oriented(entry, *saving.holder(modules, key)) for key, entry in found.items()}
-    # Joining an expert's parts may have given one stack row scales, and its sibling must match.
-    by_row = {key.rpartition(".")[0] for key, e in found.items() if e.record.scheme.kind == "row"}
-    for key, entry in found.items():
-        if isinstance(entry, Stack) and key.rpartition(".")[0] in by_row:
-            found[key] = rows.per_row(entry)
+    found = rows.stacks_alike(found)
     for key in found:
         _check_module(contents, key, found, *saving.holder(modules, key))
     if static_inputs and not any(_static_inputs(entry.record) for entry in found.values()):
@@ -87,8 +83,13 @@ def _check_module(
     if any(map(is_dtensor, module.parameters())):
         raise ValueError(f"{where} belongs to a sharded layer; load without frozen=True")
     weight = weights[parameter]
-    if (weight.stored_shape, weight.transposed) != (record.stored_shape, record.transposed):
+    if weight.stored_shape != record.stored_shape:
         raise contents.misfit(key, record.stored_shape, weight.stored_shape)
+    if weight.transposed != record.transposed:
+        raise ValueError(
+            f"{where} has its scales along the other side of the matrix than the model multiplies; "
+            "load without frozen=True"
+        )
     for sibling in (key.removesuffix(parameter) + name for name in weights):
         other = found[sibling].record if sibling in found else None
         if other is None or (other.scheme, other.recipe) != (record.scheme, record.recipe):

@@ -56,10 +56,13 @@ def take(matrix: Matrix, index: slice | Tensor) -> Matrix:
 
 
 def _rows(tensor: Tensor, index: slice | Tensor) -> Tensor:
-    if isinstance(index, slice):
-        return tensor[index]
-    # Not every device indexes FP8.
-    return tensor.contiguous().view(torch.uint8)[index.to(tensor.device)].view(tensor.dtype)
+    index = index if isinstance(index, slice) else index.to(tensor.device)
+    return _movable(tensor)[index].view(tensor.dtype)
+
+
+def _movable(tensor: Tensor) -> Tensor:
+    """Not every device indexes or concatenates FP8."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def as_plain(matrix: Matrix) -> Plain:
@@ -97,7 +100,7 @@ def join(matrices: Sequence[Matrix]) -> Matrix:
 
 
 def _concatenate(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([one.contiguous().view(torch.uint8) for one in tensors]).view(tensors[0].dtype)
+    return torch.cat([_movable(one) for one in tensors]).view(tensors[0].dtype)
 
 
 def _alike(matrices: Sequence[Matrix]) -> list[Layer]:
@@ -169,6 +172,16 @@ def per_row(weight: Weight) -> Weight:
         return CompactTensor(matrix.data, matrix.scales.repeat(shape[0], 1), scheme, shape)
 
     return dataclasses.replace(weight.noting(scheme=scheme), read=read)
+
+
+def stacks_alike(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Where joining gate and up gave one of a module's stacks row scales, the others get them."""
+    stacks = {key: entry for key, entry in entries.items() if isinstance(entry, Stack)}
+    by_row = {key.rpartition(".")[0] for key, e in stacks.items() if e.record.scheme.kind == "row"}
+    return {
+        **entries,
+        **{k: per_row(e) for k, e in stacks.items() if k.rpartition(".")[0] in by_row},
+    }
 
 
 def reoriented(weight: Weight) -> Weight:

@@ -157,7 +157,8 @@ def skeleton(base: Base) -> Any:
             f"{base.folder or 'the model'} has the model_type {kind!r}, which transformers "
             f"{transformers.__version__} does not know"
         )
-    config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(base.config))
+    fields = transformers.PreTrainedConfig._decode_special_floats(copy.deepcopy(base.config))
+    config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
     named = [getattr(transformers, name, None) for name in config.architectures or ()]
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     guess = transformers.AutoModelForCausalLM if causal else transformers.AutoModel

@@ -1,8 +1,8 @@
 """Telling the user which loaders will not take an export, or will run it otherwise than we did."""
 
-from collections.abc import Container
+from collections.abc import Collection
 
-from fp8train.checkpoint.contents import Contents, Note
+from fp8train.checkpoint.contents import Contents, Layer, Note
 from fp8train.checkpoint.layouts import deepseek
 
 _PER_TENSOR = ("delayed", "current")
@@ -14,13 +14,15 @@ _RAGGED = (
     "its last block is ragged, as in DeepSeek-V3; vLLM loads that, but transformers refuses it "
     "wherever it dequantizes, as on a CPU"
 )
+_SERVERS_ONLY = "for servers only, since transformers refuses or misreads"
 _MIXED = (
     "mixes schemes, which transformers loads by default but not with dequantize=True; "
     "--recipe gives all layers one"
 )
 
 
-def note_limits(disk: Contents, format: str, experts: Container[str], note: Note) -> None:
+def note_limits(disk: Contents, format: str, experts: Collection[str], note: Note) -> None:
+    """`experts` has the keys of single experts' weights, quantized or not."""
     dense = set()
     for key, layer in disk.layers.items():
         record, kind = layer.record, layer.record.scheme.kind
@@ -36,6 +38,9 @@ def note_limits(disk: Contents, format: str, experts: Container[str], note: Note
             dense.add(kind)
         elif format != deepseek.NAME and kind not in ("tensor", "row"):
             remedy = "--format deepseek" if kind == "block" else "--recipe rowwise"
-            note(f"transformers cannot load {kind} experts, only servers; for it use {remedy}", key)
+            note(f"{_SERVERS_ONLY} {kind} experts in this format; for it use {remedy}", key)
+    plain = [key for key in experts if not isinstance(disk.entries[key], Layer)]
+    for key in plain if "nvfp4" in dense else ():
+        note(f"{_SERVERS_ONLY} unquantized experts beside NVFP4; for it use --recipe rowwise", key)
     if len(dense) > 1:
         note(_MIXED, disk.origin)

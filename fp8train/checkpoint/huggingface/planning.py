@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8train.checkpoint import saving
+from fp8train.checkpoint import rows, saving
 from fp8train.checkpoint.contents import Contents, Layer, Plain, Quantized, Stack
 from fp8train.checkpoint.huggingface import fitting, folder, names, notices, serving
 from fp8train.checkpoint.huggingface.folder import Base
@@ -82,7 +82,7 @@ class Planner:
         self, memory: Contents, model: Any, rules: list[Any] | None, config: dict[str, Any]
     ) -> Contents:
         """Bring the entries to what the format can hold, and say so in `config`."""
-        modules = saving.modules_by_weight(model)
+        modules, memory.entries = saving.modules_by_weight(model), rows.stacks_alike(memory.entries)
         if self.recipe is not None or not memory.quantized:
             self._apply_recipe(memory, model)
         made = self._on_disk(memory, model, rules, modules)
@@ -90,7 +90,10 @@ class Planner:
             _check_weight(self.format, key, entry, saving.holder(modules, key)[0])
         disk = _of(memory, made)
         source_of = {key: min(one.sources) for key, one in made.items()}
-        experts = {k for k in disk.layers if isinstance(memory.entries[source_of[k]], Stack)}
+        stacked = {key for key, entry in memory.entries.items() if len(entry.shape) == 3}
+        experts = {
+            k: v for k, v in disk.entries.items() if source_of[k] in stacked and len(v.shape) == 2
+        }
         fusable = _fusable(model)
         widths = {
             key.removesuffix(".weight"): one.entry.shape[1]
@@ -144,9 +147,9 @@ class Planner:
         pairs = zip(self.naming(key, kind), self.naming(name, kind), strict=True)
         if key != name and not all(loader.finds(*pair) for pair in pairs):
             return "transformers renames it when loading, but not its scales"
-        rows = record.shape[0]
-        if self.format == deepseek.NAME and kind == "block" and deepseek.is_misread(rows):
-            return f"transformers would misread the blocks of its {rows} outputs"
+        outputs = record.shape[0]
+        if self.format == deepseek.NAME and kind == "block" and deepseek.is_misread(outputs):
+            return f"transformers would misread the blocks of its {outputs} outputs"
         return None
 
     def _apply_recipe(self, contents: Contents, model: Any) -> None:

@@ -1,6 +1,5 @@
 import json
 import os
-import warnings
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrai
 from fp8train import checkpoint, convert, fp8_state_dict, quantize
 from fp8train.checkpoint.importing import import_checkpoint
 from tests.checkpoint.helpers import decode_layer, llama, tokens, trained_llama
+from tests.checkpoint.huggingface.support import config_of, export
 from tests.support import RECIPES, assert_close, assert_same_bits, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer")
@@ -18,19 +18,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer")
 ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
 # A loader rounds a scale, and then its product, to bf16.
 TWO_BF16_ROUNDINGS = 2 * 2**-8
-
-
-def export(*args, **options):
-    """Export, and return what was reported."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        checkpoint.export(*args, **options)
-    notes = (str(warning.message) for warning in caught)
-    return [text for text in notes if "tokenizer" not in text and "llama.cpp" not in text]
-
-
-def config_of(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
 def assert_serves(folder, model, recipe, loader=AutoModelForCausalLM):
