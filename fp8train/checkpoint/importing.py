@@ -5,6 +5,7 @@ import torch
 from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Quantized
 from fp8train.checkpoint.huggingface import folder
 from fp8train.checkpoint.layouts import native
+from fp8train.checkpoint.layouts.reader import Dequantized
 from fp8train.checkpoint.sources import CONFIG
 from fp8train.checkpoint.storage import paths
 from fp8train.checkpoint.storage.paths import Location, PathLike
@@ -22,9 +23,14 @@ def import_checkpoint(
 ) -> Contents:
     """Write `source` as the native file `out`, or dequantized as the folder `out`."""
     (contents, base), output = folder.open_with_base(source), Location.of(out)
-    if not contents.quantized:
+    if not contents.quantized and not was_dequantized(contents):
         raise ValueError(
             f"{contents.origin} has no quantized layer; to quantize it, use fp8train export"
+        )
+    if not contents.quantized and not dequantize:
+        raise ValueError(
+            f"{contents.origin} has no layer in a scheme that a native file holds; pass "
+            "--dequantize, or requantize it with fp8train export"
         )
     if dequantize:
         _write_dequantized(contents, base, output, force, shard_size)
@@ -40,6 +46,11 @@ def import_checkpoint(
     return contents
 
 
+def was_dequantized(contents: Contents) -> list[str]:
+    """The keys of the source's quantized weights that fit no scheme."""
+    return [key for key, entry in contents.entries.items() if isinstance(entry, Dequantized)]
+
+
 def _write_dequantized(
     contents: Contents, base: folder.Base | None, out: Location, force: bool, shard_size: int
 ) -> None:
@@ -52,5 +63,6 @@ def _write_dequantized(
     whole = Contents(contents.origin, "unquantized", {})
     for key in contents.all_keys():
         entry = contents.entries[contents.owner(key)]
+        entry = entry.to(dtype) if isinstance(entry, Dequantized) else entry
         whole.entries[key] = entry.unquantized(dtype) if isinstance(entry, Quantized) else entry
     folder.write_folder(whole, out, base, shard_size)

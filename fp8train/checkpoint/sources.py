@@ -4,9 +4,18 @@ import re
 from typing import Any
 
 from fp8train.checkpoint.contents import Contents
-from fp8train.checkpoint.layouts import comfyui, compressed_tensors, deepseek, modelopt, native
+from fp8train.checkpoint.layouts import (
+    comfyui,
+    compressed_tensors,
+    deepseek,
+    fbgemm,
+    modelopt,
+    native,
+    quark,
+    torchao,
+)
 from fp8train.checkpoint.layouts.reader import Reader
-from fp8train.checkpoint.storage import checksums, paths
+from fp8train.checkpoint.storage import checksums, hub, paths
 from fp8train.checkpoint.storage.paths import INDEX, SUFFIX, Location, PathLike
 from fp8train.checkpoint.storage.safetensors_io import Shard, open_shards, parse_json
 from fp8train.checkpoint.training import training_state
@@ -19,10 +28,12 @@ _SHARD = re.compile(r"-\d{5}-of-(\d{5,})\.safetensors$")
 
 
 def open_source(path: PathLike) -> Contents:
-    """A native file, a Lightning checkpoint, or another library's file or folder.
+    """A native file, a Lightning checkpoint, another library's file or folder, or a Hub name.
 
     Its files are held open, so a later save to the same path does not change what it reads.
     """
+    if hub.is_name(path):
+        path = hub.download(str(path), weights=True)
     given, file = Location.of(path), weights_file(path)
     return paths.between_saves(file, lambda: _open(given, file))
 
@@ -86,8 +97,14 @@ def _foreign(
     method = str(found.get("quant_method", "") if isinstance(found, dict) else found).lower()
     if isinstance(found, dict) and method.replace("_", "-") == compressed_tensors.NAME:
         return compressed_tensors.read(reader, found)
-    if isinstance(found, dict) and method == "fp8":
+    if isinstance(found, dict) and method in ("fp8", "mxfp8"):
         return deepseek.read(reader, found)
+    if isinstance(found, dict) and method == quark.NAME:
+        return quark.read(reader, found)
+    if method == fbgemm.NAME:
+        return fbgemm.read(reader)
+    if method == torchao.NAME or torchao.is_marked(reader, shards):
+        return torchao.read(reader, shards)
     if (own := _json(folder / MODELOPT_CONFIG)) is not None:
         return modelopt.read(reader, own)
     if isinstance(found, dict) and method.startswith(modelopt.NAME):

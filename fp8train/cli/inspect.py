@@ -16,7 +16,9 @@ from fp8train.formats.record import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="a file or folder that import reads")
+    parser.add_argument(
+        "source", metavar="SRC", help="a file, folder or Hub name that import reads"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from fp8train.checkpoint.contents import Contents
+from fp8train.checkpoint.layouts.fitting import Kind, block_of
 from fp8train.checkpoint.layouts.reader import Reader
+from fp8train.formats.elements import E4M3, FLOAT_DTYPES
 from fp8train.formats.record import Record
 
 NAME = "compressed-tensors"
@@ -29,41 +31,74 @@ def read(reader: Reader, config: Mapping[str, Any]) -> Contents:
         value = config.get(key)
         if value and not (isinstance(value, dict) and value.get("format") == "dense"):
             raise reader.unsupported(key, value)
-    if config.get("quantization_status", "compressed") != "compressed":
-        raise reader.unsupported("quantization_status", config["quantization_status"])
-    groups = config.get("config_groups")
-    if not isinstance(groups, dict) or not groups:
+    if isinstance(inner := config.get("quantization_config"), dict):
+        return read(reader, inner)
+    # The status does not say what the weights are: older releases called FP8 ones "frozen".
+    status = config.get("quantization_status") or "initialized"
+    if status not in ("initialized", "calibration", "frozen", "compressed", "decompressed"):
+        raise reader.unsupported("quantization_status", status)
+    groups = config.get("config_groups") or {}
+    if not isinstance(groups, dict) or not (groups or config.get("kv_cache_scheme")):
         raise reader.unsupported("config_groups", groups)
-    kinds = list(dict.fromkeys(_kind(reader, name, group) for name, group in groups.items()))
-    for stem in reader.stems("weight_scale", "weight_packed"):
-        for name in (f"{stem}weight_zero_point", f"{stem}input_zero_point"):
-            if (
-                name in reader.rest
-                and not reader.rest[name].read().view(-1).view(torch.uint8).any()
-            ):
+    found = (_kind(reader, name, group) for name, group in groups.items())
+    kinds = list(dict.fromkeys(filter(None, found)))
+    for key in reader.weights_with("weight_scale", "weight_packed"):
+        if status != "compressed" and key in reader.rest and reader.rest[key].dtype in FLOAT_DTYPES:
+            _keep_unquantized(reader, key)
+            continue
+        for point in ("weight_zero_point", "input_zero_point", "output_zero_point"):
+            name = reader.find(key, point)
+            if name and not reader.rest[name].read().view(-1).view(torch.uint8).any():
                 del reader.rest[name]
-        if f"{stem}weight_packed" in reader.rest:
+        if name := reader.find(key, "weight_shape"):  # the data's own shape says the same
+            del reader.rest[name]
+        if reader.find(key, "weight_packed"):
             reader.add(
-                stem,
+                key,
                 kinds,
                 data="weight_packed",
                 global_scale="weight_global_scale",
-                static_input="input_global_scale",
+                static_input=["input_global_scale"],
                 multiplies=False,
             )
         else:
-            reader.add(stem, kinds)
+            reader.add(key, kinds)
     return reader.finish(NAME)
 
 
-def _kind(reader: Reader, name: str, group: Any) -> str:
-    weights = group.get("weights") if isinstance(group, dict) else None
+def _keep_unquantized(reader: Reader, key: str) -> None:
+    """A weight that was saved uncompressed has its true values, and its scales do not apply."""
+    stored = reader.rest[key]
+    weight = stored.read()
+    # No trained weight is this large and also exact in FP8.
+    if (weight.abs() >= 128).any() and torch.equal(weight.to(E4M3).to(weight.dtype), weight):
+        raise stored.fault(
+            f"is {stored.dtype}, but holds unscaled FP8 values; use the folder it was cast from"
+        )
+    parts = ("scale", "global_scale", "zero_point")
+    names = [f"{role}_{part}" for role in ("weight", "input", "output") for part in parts]
+    reader.leave_out(
+        (reader.find(key, name) for name in names),
+        "scales and zero points, such as {}, are left out, since their weights were saved "
+        "uncompressed; those are read in high precision",
+    )
+
+
+def _kind(reader: Reader, name: str, group: Any) -> Kind | None:
+    """None for a group that quantizes only activations."""
+    weights = group.get("weights") if isinstance(group, dict) else group
+    if weights is None:
+        return None
     if isinstance(weights, dict) and weights.get("type") == "float":
         for kind, fields in _WEIGHTS.items():
             wanted = {key: value for key, value in fields.items() if key != "scale_dtype"}
             if all(weights.get(key) == value for key, value in wanted.items()):
                 return kind
-    raise reader.unsupported(f"the weights of {name}", weights or group)
+        sizes = {"block": weights.get("block_structure"), "group": [1, weights.get("group_size")]}
+        block = block_of(sizes.get(str(weights.get("strategy"))))
+        if weights.get("num_bits") == 8 and block is not None:
+            return block
+    raise reader.unsupported(f"the weights of {name}", weights)
 
 
 def config_for(records: Mapping[str, Record], unquantized: Sequence[str]) -> dict[str, Any]:

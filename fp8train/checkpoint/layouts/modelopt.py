@@ -8,6 +8,7 @@ from fp8train.checkpoint.layouts.reader import Reader
 
 NAME = "modelopt"
 
+_SCALES = ("weight_scale_inv", "weight_scale")
 _KINDS = {
     "FP8": "tensor",
     "FP8_PER_CHANNEL_PER_TOKEN": "row",
@@ -26,11 +27,15 @@ def read(reader: Reader, config: Mapping[str, Any]) -> Contents:
     algorithms, layers = [config.get("quant_algo")], config.get("quantized_layers")
     if str(algorithms[0]).upper() == "MIXED_PRECISION" and isinstance(layers, dict):
         algorithms = [v.get("quant_algo") if isinstance(v, dict) else v for v in layers.values()]
+    elif algorithms == [None] and config.get("kv_cache_quant_algo"):
+        algorithms = []
     for algorithm in algorithms:
         if str(algorithm).upper() not in _KINDS:
             raise reader.unsupported("quant_algo", algorithm)
     kinds = list(dict.fromkeys(_KINDS[str(algorithm).upper()] for algorithm in algorithms))
-    for stem in reader.stems("weight_scale", "weight_scale_inv"):
-        inverse = f"{stem}weight_scale_inv" in reader.rest
-        reader.add(stem, kinds, scales="weight_scale_inv" if inverse else "weight_scale")
+    for key in reader.weights_with(*_SCALES):
+        # Its per-channel export gives each of the stacked experts a single scale.
+        stacked = key in reader.rest and len(reader.rest[key].shape) == 3
+        own = [*kinds, "tensor"] if stacked and "row" in kinds else kinds
+        reader.add(key, own, scales=_SCALES)
     return reader.finish(NAME)

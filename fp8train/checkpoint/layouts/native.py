@@ -214,7 +214,7 @@ def _stack(file: Location, key: str, fields: Any, rest: dict[str, Stored]) -> St
         global_gain = None if gain is None else gain.read_part(index)
         return CompactTensor(codes, factors, record.scheme, record.shape, global_gain)
 
-    return Stack(record, read).noting(static_inputs=None if static is None else _positives(static))
+    return Stack(record, read).noting(static_inputs=None if static is None else positives(static))
 
 
 def take(
@@ -237,10 +237,10 @@ def take(
 
 
 def positive(stored: Stored) -> float:
-    return _positives(stored)[0]
+    return positives(stored)[0]
 
 
-def _positives(stored: Stored) -> tuple[float, ...]:
+def positives(stored: Stored) -> tuple[float, ...]:
     values = tuple(stored.read().flatten().tolist())
     for value in values:
         if not 0 < value < math.inf:

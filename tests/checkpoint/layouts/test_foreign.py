@@ -15,7 +15,7 @@ from tests.support import assert_close, assert_same_bits, assert_same_state
 E4M3 = torch.float8_e4m3fn
 
 
-def write_with_compressed_tensors(preset, folder):
+def write_with_compressed_tensors(preset, folder, compress=True):
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
@@ -38,7 +38,8 @@ def write_with_compressed_tensors(preset, folder):
                 if hasattr(layer, name):
                     getattr(layer, name).data.fill_(0.25)
     compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
+    if compress:
+        compressor.compress_model(model)
     model.save_pretrained(folder, max_shard_size=60_000)
     compressor.update_config(folder)
     return plain
@@ -226,7 +227,7 @@ def grouped(**weights):
             {"fc.weight_scale_inv": (1, 2), "b.weight_scale_inv": (1,)},
             r"'b\.weight' is m",
         ),
-        ({**DEEPSEEK, "weight_block_size": [64, 64]}, {}, r"weight_block_size is \[64, 64\]"),
+        ({**DEEPSEEK, "weight_block_size": [0, 64]}, {}, r"weight_block_size is \[0, 64\]"),
         ({"quant_method": "gptq"}, {}, "unknown scheme: quant_method is 'gptq'"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, {}, "quant_algo is 'W4A8_AWQ'"),
         (grouped(strategy="tensor", type="int"), {}, "unknown scheme: the weights of group_0"),
