@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-from typing import Any
 
 from fp8train.checkpoint.storage.paths import Location, PathLike
 from fp8train.checkpoint.storage.safetensors_io import parse_json
@@ -34,7 +33,7 @@ def download(name: str, *, weights: bool) -> Location:
     patterns = ["config.json", *COMPANIONS]
     if weights:
         patterns += ["hf_quant_config.json", _WEIGHTS, f"{_WEIGHTS}.index.json"]
-    folder = _snapshot(name, allow_patterns=patterns, ignore_patterns=["*/*"])
+    folder = _snapshot(name, patterns)
     file = folder / _WEIGHTS
     if not weights or file.is_file():
         return folder
@@ -47,11 +46,11 @@ def download(name: str, *, weights: bool) -> Location:
     shards = parse_json(file.index.read(), file.index).get("weight_map")
     names = {str(shard) for shard in shards.values()} if isinstance(shards, dict) else set()
     wanted = [glob.escape(shard) for shard in sorted(names) if shard.endswith(".safetensors")]
-    # A snapshot's folder is named for its commit.
-    return _snapshot(name, allow_patterns=wanted, revision=folder.name) if wanted else folder
+    return _snapshot(name, [*patterns, *wanted])
 
 
-def _snapshot(name: str, **options: Any) -> Location:
+def _snapshot(name: str, patterns: list[str]) -> Location:
+    """Fetch the files that match, outside subfolders."""
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
@@ -60,7 +59,7 @@ def _snapshot(name: str, **options: Any) -> Location:
             "pip install huggingface_hub"
         ) from None
     try:
-        return Location.of(snapshot_download(name, **options))
+        return Location.of(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the client has many kinds, and not all are OSErrors
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
