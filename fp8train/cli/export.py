@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="SRC", help="an FP8 file, a Lightning checkpoint or a Hugging Face folder"
     )
-    parser.add_argument("out", metavar="OUT", help="the folder to write")
+    parser.add_argument("out", metavar="OUT", help="the folder to write; for comfyui, the file")
     parser.add_argument(
         "--format", default=FORMATS[0], help=f"{', '.join(FORMATS)} (default: %(default)s)"
     )

@@ -11,9 +11,10 @@ from torch import nn
 
 from fp8train.checkpoint import saving
 from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Entry, Layer, Plain, Quantized
+from fp8train.checkpoint.diffusers.exporting import Export as DiffusersExport
 from fp8train.checkpoint.huggingface import folder, serving
 from fp8train.checkpoint.huggingface.folder import Base
-from fp8train.checkpoint.layouts import compressed_tensors, deepseek, tensors
+from fp8train.checkpoint.layouts import comfyui, compressed_tensors, deepseek, tensors
 from fp8train.checkpoint.quantizing import quantizing
 from fp8train.checkpoint.sources import WEIGHTS, open_source
 from fp8train.checkpoint.storage import paths
@@ -23,7 +24,7 @@ from fp8train.conversion.options import ConversionOptions
 from fp8train.conversion.selection import choose
 from fp8train.recipes import Recipe, RecipeLike, resolve
 
-FORMATS = (compressed_tensors.NAME, deepseek.NAME, "bf16")
+FORMATS = (compressed_tensors.NAME, deepseek.NAME, "bf16", comfyui.NAME)
 
 # The recipes for a source in high precision; neither needs an amax history.
 _DEFAULT_RECIPES = {compressed_tensors.NAME: "rowwise", deepseek.NAME: "blockwise"}
@@ -46,9 +47,11 @@ def export(
     rank must call this.
 
     Args:
-        model_or_path: A transformers model, a module around one, or any path that `load` reads.
-        out_dir: The folder to write: a local path or an fsspec URL.
-        format: "compressed-tensors", "deepseek" or "bf16".
+        model_or_path: A transformers or diffusers model, a module around one, or any path that
+            `load` reads.
+        out_dir: The folder to write, or the file for "comfyui": a local path or an fsspec URL.
+        format: "compressed-tensors", "deepseek" or "bf16". A diffusers model takes "comfyui", or
+            "bf16" for a diffusers folder.
         base: A folder or a name on the Hub, for the config and tokenizer that the source lacks.
         recipe: Quantizes the weights afresh. By default they keep their scheme.
         force: Whether to replace the model in a folder that is not empty.
@@ -58,7 +61,7 @@ def export(
         ValueError: The source is damaged, does not fit the base, or cannot take this format.
         FileExistsError: `out_dir` is not empty, and `force` is false.
         FileNotFoundError: The source or the base does not exist.
-        ImportError: transformers is not installed.
+        ImportError: transformers, or diffusers, is not installed.
 
     Example:
         checkpoint.export("last.fp8.safetensors", "served", base="HuggingFaceTB/SmolLM2-135M")
@@ -70,7 +73,9 @@ def export(
         raise ValueError("the bf16 format quantizes nothing, so it takes no recipe")
     own = None if recipe is None else resolve(recipe)
     job = _Export(Location.of(out_dir), chosen, own, force, shard_size)
-    if isinstance(model_or_path, nn.Module):
+    if DiffusersExport(job.out, chosen, own, force, shard_size, job.note).run(model_or_path, base):
+        pass
+    elif isinstance(model_or_path, nn.Module):
         model = model_or_path
         saving.with_contents(model, lambda c: job.run(c, folder.base_of(model, base), base))
     elif base:

@@ -1,0 +1,1 @@
+"""Exporting diffusers models: as a diffusers folder, and as a file for ComfyUI."""
