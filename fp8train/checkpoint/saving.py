@@ -254,7 +254,7 @@ def _quantized(
 ) -> Iterator[tuple[str, Quantized]]:
     """Each of the module's weights that a file holds quantized, with its parameter's name."""
     if isinstance(module, FrozenLinear):
-        yield "weight", Layer(module._record, module.quantized_weight)
+        yield "weight", Layer(module._record, module.quantized_weight, module._master_reader())
     elif isinstance(module, FrozenGrouped):
         for parameter, record in module._records.items():
             yield parameter, Stack(record, functools.partial(module._matrix, parameter))

@@ -14,12 +14,13 @@ from fp8train.formats.record import Record
 from fp8train.modules.frozen import FrozenLinear
 from fp8train.modules.frozen_base import FrozenModule, buffer_names
 from fp8train.modules.frozen_grouped import FrozenExperts, FrozenGroupedLinear, input_gain_name
+from fp8train.modules.frozen_guards import install_guards
+from fp8train.modules.frozen_merging import as_bits
 from fp8train.modules.grouped import GroupedLinear
 from fp8train.pickling import derive
 from fp8train.recipes import Recipe
 from fp8train.scaling.grouped_caster import GroupedCaster
 
-_BITS = {1: torch.uint8, 4: torch.int32}
 _CPU = torch.device("cpu")
 
 
@@ -33,7 +34,7 @@ def freeze(layer: Any, weight: FrozenWeight, recipe: Recipe, backend: str) -> No
     """Give a plain or frozen linear layer this weight, in place."""
     _replace(layer, FrozenLinear, {"weight": weight}, recipe, backend)
     layer.register_buffer("_input_gain_bits", _bits(weight.input_gain), persistent=False)
-    layer._record = weight.record
+    layer._record, layer._merges = weight.record, ()
     layer._scheme, layer._shape = weight.values.scheme, weight.values.shape
 
 
@@ -58,6 +59,7 @@ def _replace(
     module: Any, kind: type, weights: Mapping[str, FrozenWeight], recipe: Recipe, backend: str
 ) -> None:
     """Swap the module's class for `kind`, and its weights for buffers."""
+    install_guards()
     name, first = next(iter(weights.items()))
     dtype = getattr(module, name).dtype
     if not isinstance(module, FrozenModule):
@@ -83,4 +85,4 @@ def _replace(
 
 
 def _bits(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.view(_BITS[tensor.element_size()])
+    return None if tensor is None else as_bits(tensor)

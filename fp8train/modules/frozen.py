@@ -1,5 +1,7 @@
 """A linear layer that keeps only its quantized weight, as `checkpoint.load` builds it."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +12,9 @@ from fp8train.formats.elements import FLOAT_DTYPES
 from fp8train.formats.record import Record
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Delayed
-from fp8train.modules.frozen_base import FrozenModule
+from fp8train.modules.frozen_base import FrozenModule, buffer_names
+from fp8train.modules.frozen_merging import Merge, merged_weight
+from fp8train.modules.frozen_weight import mergeable, refusal
 from fp8train.modules.function import check_gradient
 from fp8train.modules.inputs import map_nested, refuse_transforms
 from fp8train.modules.operands import transpose
@@ -26,6 +30,7 @@ class FrozenLinear(FrozenModule):
     weight_scale_bits: Tensor
     weight_gain_bits: Tensor | None
     _input_gain_bits: Tensor | None
+    _merges: tuple[Merge, ...] = ()  # oldest first
     _record: Record
     _scheme: Scheme
     _shape: tuple[int, int]
@@ -46,7 +51,26 @@ class FrozenLinear(FrozenModule):
 
     @property
     def weight(self) -> Tensor:
-        return self._absent("weight")
+        absent = self._absent("weight")
+        return absent if torch.compiler.is_compiling() else mergeable(absent, self)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        """On unloading, some of PEFT's tuners assign a layer its own weight."""
+        if getattr(value, "layer", None) is not self:
+            raise refusal()
+
+    def _master_reader(self) -> Callable[[], Tensor] | None:
+        """Reads the weight as it was before rounding, if something was merged into it."""
+        return functools.partial(merged_weight, self) if self._merges else None
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Other codes end the merges, whose unrounded weight would no longer be theirs."""
+        for name in buffer_names("weight") if self._merges else ():
+            new, own = state.get(prefix + name), getattr(self, name)
+            if new is not None and own is not None and not torch.equal(new.to(own.device), own):
+                self._merges = ()
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:

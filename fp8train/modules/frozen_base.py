@@ -2,35 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fp8train.formats import Scheme
 from fp8train.formats.record import Record
+from fp8train.modules.frozen_guards import install_guards
+from fp8train.modules.frozen_weight import AbsentWeight
 from fp8train.modules.function import Gemm
 from fp8train.recipes import Recipe
 from fp8train.recipes.names import portable, resolve
-
-_DESCRIPTIONS = {"dtype", "device", "shape", "ndim", "layout"}
-_DESCRIPTIONS |= {"requires_grad", "is_meta", "is_cuda"}
-_DESCRIPTIONS |= {"size", "dim", "numel", "is_floating_point", "is_complex", "element_size"}
-
-
-class _AbsentWeight(Tensor):
-    """Tells adapters the weight's shape, dtype and device. An edit would be lost, so it raises."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name == "__repr__":
-            return "<the weight of a frozen FP8 layer>"
-        if name not in _DESCRIPTIONS:
-            raise RuntimeError(
-                "a frozen layer has no high-precision weight to read, change or merge into; "
-                "load the checkpoint without frozen=True"
-            )
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
 
 
 def buffer_names(parameter: str) -> tuple[str, str, str]:
@@ -41,6 +21,7 @@ def buffer_names(parameter: str) -> tuple[str, str, str]:
 class FrozenModule(nn.Module):
     """Computes what an FP8 module does in eval mode. `checkpoint.load` builds it."""
 
+    _is_frozen = True  # for `frozen_guards`, which cannot import this class
     _like: Tensor  # empty; follows the model's dtype
     _input_scheme: Scheme
     _grad_scheme: Scheme | None  # None: backward multiplies by the dequantized weight
@@ -54,7 +35,7 @@ class FrozenModule(nn.Module):
 
     def _absent(self, parameter: str) -> Tensor:
         shape = self._records[parameter].stored_shape
-        return self._like.new_empty(()).expand(shape).as_subclass(_AbsentWeight)
+        return self._like.new_empty(()).expand(shape).as_subclass(AbsentWeight)
 
     def _gemm(self, name: str) -> Gemm:
         return Gemm(True, self.recipe.promotion_interval(name), self.backend)
@@ -64,6 +45,7 @@ class FrozenModule(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"recipe": resolve(state["recipe"])})
+        install_guards()
 
     def reset_parameters(self) -> None:
         raise RuntimeError("a frozen FP8 layer cannot be initialised again")

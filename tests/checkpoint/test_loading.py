@@ -213,8 +213,7 @@ def test_lora_trains_on_frozen_layers(path):
         optimizer.zero_grad()
     assert losses[-1] < 0.9 * losses[0]
     assert all(p.count_nonzero() for name, p in model.named_parameters() if "lora_B" in name)
-    with pytest.raises(RuntimeError, match="no high-precision weight"):
-        model.merge_and_unload()
+    assert model.merge_and_unload()(tokens(), labels=tokens()).loss < 0.9 * losses[0]
 
 
 def test_a_meta_buffer_that_nothing_can_fill_is_refused(path):

@@ -11,7 +11,7 @@ from torch import nn
 
 from fp8train.checkpoint import saving
 from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Entry, Layer, Plain, Quantized
-from fp8train.checkpoint.huggingface import folder, serving
+from fp8train.checkpoint.huggingface import adapters, folder, serving
 from fp8train.checkpoint.huggingface.folder import Base
 from fp8train.checkpoint.layouts import compressed_tensors, deepseek, tensors
 from fp8train.checkpoint.quantizing import quantizing
@@ -72,7 +72,9 @@ def export(
     job = _Export(Location.of(out_dir), chosen, own, force, shard_size)
     if isinstance(model_or_path, nn.Module):
         model = model_or_path
-        saving.with_contents(model, lambda c: job.run(c, folder.base_of(model, base), base))
+        saving.with_contents(
+            model, lambda c: job.run(adapters.merged(model, c), folder.base_of(model, base), base)
+        )
     elif base:
         job.run(open_source(model_or_path), None, base)
     else:

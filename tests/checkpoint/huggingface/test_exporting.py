@@ -226,7 +226,7 @@ def experts():
 def adapted():
     from peft import LoraConfig, get_peft_model
 
-    return get_peft_model(llama(), LoraConfig(target_modules=["q_proj"]))
+    return get_peft_model(llama(), LoraConfig(target_modules=["q_proj"], use_dora=True))
 
 
 def ragged():
@@ -238,7 +238,7 @@ def ragged():
     [
         (gpt2, "delayed", "compressed-tensors", "this is a Conv1D; use --format bf16"),
         (experts, "rowwise", "compressed-tensors", "stacked experts.*use --format bf16"),
-        (adapted, "rowwise", "compressed-tensors", "merge its adapters first"),
+        (adapted, "rowwise", "compressed-tensors", r"call merge_and_unload\(\) first"),
         (ragged, "blockwise", "compressed-tensors", "200 inputs .* 128 .*--recipe rowwise"),
         (ragged, "mxfp8", "compressed-tensors", "200 inputs .* 32 .*--recipe rowwise"),
         (ragged, "nvfp4", "compressed-tensors", "200 inputs .* 16 .*--recipe rowwise"),
