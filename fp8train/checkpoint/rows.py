@@ -58,8 +58,12 @@ def take(matrix: Matrix, index: slice | Tensor) -> Matrix:
 def _rows(tensor: Tensor, index: slice | Tensor) -> Tensor:
     if isinstance(index, slice):
         return tensor[index]
-    # Not every device indexes FP8.
-    return tensor.contiguous().view(torch.uint8)[index.to(tensor.device)].view(tensor.dtype)
+    return _as_bytes(tensor)[index.to(tensor.device)].view(tensor.dtype)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Not every device indexes or joins FP8. Wider types stay, as their strides may bar a view."""
+    return tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor
 
 
 def as_plain(matrix: Matrix) -> Plain:
@@ -97,7 +101,7 @@ def join(matrices: Sequence[Matrix]) -> Matrix:
 
 
 def _concatenate(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([one.contiguous().view(torch.uint8) for one in tensors]).view(tensors[0].dtype)
+    return torch.cat([_as_bytes(one) for one in tensors]).view(tensors[0].dtype)
 
 
 def _alike(matrices: Sequence[Matrix]) -> list[Layer]:
