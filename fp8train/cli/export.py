@@ -5,12 +5,16 @@ import argparse
 from fp8train.checkpoint import export
 from fp8train.checkpoint.huggingface.exporting import FORMATS
 from fp8train.cli.inspect import warnings_as_notes
+from fp8train.demo import saved
+from fp8train.demo.exporting import export_run
 from fp8train.recipes.names import RECIPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="SRC", help="an FP8 file, a Lightning checkpoint or a Hugging Face folder"
+        "source",
+        metavar="SRC",
+        help="a `train` run, an FP8 file, a Lightning checkpoint or a Hugging Face folder",
     )
     parser.add_argument("out", metavar="OUT", help="the folder to write")
     parser.add_argument(
@@ -24,8 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = {name: getattr(args, name) for name in ("format", "base", "recipe", "force")}
+    options = {name: getattr(args, name) for name in ("format", "recipe", "force")}
     with warnings_as_notes():
-        export(args.source, args.out, **options)
+        if (found := saved.find(args.source, open_weights=not args.base)) is None:
+            export(args.source, args.out, base=args.base, **options)
+        elif args.base:
+            raise ValueError(
+                "a run of `fp8train train` has its own config and tokenizer; drop --base"
+            )
+        else:
+            export_run(found, args.out, **options)
     print(f"Wrote {args.out} ({args.format}).")
     return 0

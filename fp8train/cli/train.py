@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 
 from fp8train.demo import config
 
@@ -34,4 +35,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"\nValidation loss of the trained model: {result.trained_loss:.4f}")
         print(f"Validation loss after reloading:      {result.reloaded_loss:.4f}")
         print(f"Reloaded from {result.file}\n\nSample:\n{result.sample}")
+        out = result.file.parent
+        command = shlex.join(["fp8train", "export", str(out), str(out / "served")])
+        print(f"\nTo load the model in transformers, export it:\n  {command}")
     return 0

@@ -15,17 +15,9 @@ from fp8train.callback.lightning import fp8_files
 from fp8train.checkpoint.storage.paths import Location, staged
 from fp8train.config_files import read_config, to_yaml
 from fp8train.demo.config import SAVED_CONFIG, Config
+from fp8train.demo.saved import CHECKPOINT, METRICS, NAMES, SAVED_KEYS, metric_rows
 
-CHECKPOINT = "last.ckpt"
-_METRICS = "metrics.csv"
-# Every name that a run writes to.
-_NAMES = re.compile(
-    r"config\.yaml|metrics\.csv|last\.ckpt|fp8_health(\.rank\d+)?\.jsonl"
-    r"|last\.fp8(\.safetensors(\.index\.json)?|-\d{5}-of-\d{5}(-[0-9a-f]{16})?\.safetensors)"
-)
 _COLUMNS = re.compile(r"epoch|step|train_loss|val_loss|fp8/.*")
-# A saved config lists every key, where a hand-written one would hardly have all of these.
-_SAVED_KEYS = {"out", "resume", "backend", "val_batches", "sample_bytes", "overrides", "nodes"}
 
 
 def choose(config: Config, force: bool) -> Path:
@@ -58,8 +50,8 @@ def prepare(out: Path, config: Config, force: bool, step: int) -> None:
         for path in sorted(earlier, key=lambda path: path.name == SAVED_CONFIG):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     else:
-        if out / _METRICS in earlier:
-            _rewind_metrics(out / _METRICS, step)
+        if out / METRICS in earlier:
+            _rewind_metrics(out / METRICS, step)
         if config.recipe is None:  # no later save would replace the FP8 file
             fp8_files.remove(out / CHECKPOINT)
         if (saved := out / SAVED_CONFIG) in earlier and not _is_ours(saved, resume=False):
@@ -79,8 +71,8 @@ def _replace(path: Path, text: str) -> None:
 def _earlier_files(out: Path, resume: bool, force: bool) -> list[Path]:
     """The files that a run would replace. Raises unless it may replace them all."""
     # Looked up by name too, for a file system on which Config.yaml is config.yaml.
-    named = [out / name for name in (SAVED_CONFIG, _METRICS, CHECKPOINT) if (out / name).exists()]
-    found = sorted({*named, *(path for path in out.glob("*") if _NAMES.fullmatch(path.name))})
+    named = [out / name for name in (SAVED_CONFIG, METRICS, CHECKPOINT) if (out / name).exists()]
+    found = sorted({*named, *(path for path in out.glob("*") if NAMES.fullmatch(path.name))})
     # The files are a run's if a saved config lies beside them. With `resume`, loading the
     # checkpoint proves it, before anything is written.
     marked = resume or out / SAVED_CONFIG in found
@@ -101,8 +93,8 @@ def _earlier_files(out: Path, resume: bool, force: bool) -> list[Path]:
 def _is_ours(path: Path, resume: bool) -> bool:
     if path.is_symlink() or (path.is_dir() and path.name != CHECKPOINT):
         return False
-    if path.name == _METRICS:
-        header = _rows(path)[0]
+    if path.name == METRICS:
+        header = metric_rows(path)[0]
         return "step" in header and all(map(_COLUMNS.fullmatch, header))
     if path.name == SAVED_CONFIG:
         try:
@@ -111,19 +103,13 @@ def _is_ours(path: Path, resume: bool) -> bool:
             return False
         # Editing the saved config is one way to change a run that is resumed.
         unedited = path.read_text("utf-8", "replace") == to_yaml(values)
-        return values.keys() >= _SAVED_KEYS and (resume or unedited)
+        return values.keys() >= SAVED_KEYS and (resume or unedited)
     return True
-
-
-def _rows(path: Path) -> list[list[str]]:
-    """The header and the rows, without the half row that a killed run may have left."""
-    *lines, unfinished = path.read_text("utf-8-sig", "replace").split("\n")
-    return [line.split(",") for line in lines or [unfinished or "step"]]
 
 
 def _rewind_metrics(path: Path, step: int) -> None:
     """Drop the rows from `step` on, which the run will log again, and any repeated ones."""
-    header, *rows = _rows(path)
+    header, *rows = metric_rows(path)
     at = header.index("step")
     # A row repeats another if it has the same step and fills the same columns.
     latest = {
@@ -141,7 +127,7 @@ class _ContinuingWriter(ExperimentWriter):
     def save(self) -> None:
         path = Path(self.metrics_file_path)
         if not self.metrics_keys and path.exists():
-            self.metrics_keys = _rows(path)[0]
+            self.metrics_keys = metric_rows(path)[0]
         super().save()
 
 

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from fp8train.modules.grouped import GroupedLinear
 
 VOCABULARY = 256
+NORM_EPS = 1e-5
+ROPE_BASE = 10_000
 
 
 class Attention(nn.Module):
@@ -14,7 +16,9 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = heads
         # A norm and its one consumer in a Sequential: the form that `convert(fuse=True)` fuses.
-        self.qkv = nn.Sequential(nn.RMSNorm(width, 1e-5), nn.Linear(width, 3 * width, bias=False))
+        self.qkv = nn.Sequential(
+            nn.RMSNorm(width, NORM_EPS), nn.Linear(width, 3 * width, bias=False)
+        )
         self.o_proj = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int, hidden: int, experts: int, top_k: int) -> None:
         super().__init__()
         self.attention = Attention(width, heads)
-        self.mlp_norm = nn.RMSNorm(width, 1e-5)
+        self.mlp_norm = nn.RMSNorm(width, NORM_EPS)
         self.mlp = Mixture(width, hidden, experts, top_k) if experts else MLP(width, hidden)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -80,7 +84,7 @@ class ByteModel(nn.Module):
         self.blocks = nn.ModuleList(
             Block(width, heads, hidden, experts, top_k) for _ in range(depth)
         )
-        self.norm = nn.RMSNorm(width, 1e-5)
+        self.norm = nn.RMSNorm(width, NORM_EPS)
         self.lm_head = nn.Linear(width, VOCABULARY, bias=False)
         for parameter in self.parameters():
             if parameter.dim() > 1:
@@ -91,7 +95,7 @@ class ByteModel(nn.Module):
             torch.arange(count, dtype=torch.float32, device=tokens.device)
             for count in (tokens.shape[1], self.head_width // 2)
         )
-        angles = positions[:, None] * 10_000 ** (-pairs / len(pairs))
+        angles = positions[:, None] * ROPE_BASE ** (-pairs / len(pairs))
         x, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
         for block in self.blocks:
             x = block(x, cos, sin)

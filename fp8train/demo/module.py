@@ -1,5 +1,6 @@
 """The demo model as a LightningModule."""
 
+import dataclasses
 from typing import Any
 
 import lightning.pytorch as pl
@@ -10,6 +11,7 @@ from fp8train.demo.config import Config
 from fp8train.demo.data import TrainingBatches, validation_batches
 from fp8train.demo.model import next_byte_loss
 from fp8train.demo.optimizer import adamw_with_schedule
+from fp8train.demo.saved import SHAPE_KEY
 
 
 class LanguageModel(pl.LightningModule):
@@ -42,6 +44,9 @@ class LanguageModel(pl.LightningModule):
     def configure_optimizers(self) -> Any:
         optimizer, schedule = adamw_with_schedule(self, self.config.lr, self.config.steps)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[SHAPE_KEY] = dataclasses.asdict(self.config.model)
 
     def train_dataloader(self) -> TrainingBatches:
         config = self.config

@@ -328,6 +328,11 @@ def test_two_ranks_track_one(strategy, launch, train):
         checkpoint.load_dequantized(f"{o}/last.fp8.safetensors") for o in ("two", "alone")
     )
     assert relative_error(got[WEIGHT], expected[WEIGHT]) < 0.2
+    for name in ("last.ckpt", "last.fp8.safetensors"):
+        assert main(["export", f"two/{name}", name]) == 0
+    assert contents("last.ckpt") == contents("last.fp8.safetensors")
+    exported = checkpoint.load_dequantized("last.ckpt")
+    assert_same_bits(exported["model.layers.0.mlp.down_proj.weight"], got[WEIGHT])
 
 
 def test_a_wheel_and_a_git_install_train_outside_the_checkout(tmp_path):

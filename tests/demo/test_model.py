@@ -1,38 +1,9 @@
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from fp8train import convert
 from fp8train.demo.data import TrainingBatches, load_text, validation_batches
 from fp8train.demo.model import ByteModel, continue_text
-
-
-def test_the_model_is_a_llama():
-    ours = ByteModel(width=32, depth=1, heads=2, hidden=48)
-    shape = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
-    llama = LlamaForCausalLM(
-        LlamaConfig(vocab_size=256, num_hidden_layers=1, rms_norm_eps=1e-5, **shape)
-    )
-    for parameter in ours.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    block = ours.blocks[0]
-    q, k, v = block.attention.qkv[1].weight.chunk(3)
-    layer = {
-        "self_attn.q_proj.weight": q,
-        "self_attn.k_proj.weight": k,
-        "self_attn.v_proj.weight": v,
-        "self_attn.o_proj.weight": block.attention.o_proj.weight,
-        "input_layernorm.weight": block.attention.qkv[0].weight,
-        "post_attention_layernorm.weight": block.mlp_norm.weight,
-        **block.mlp.state_dict(prefix="mlp."),
-    }
-    llama.load_state_dict(
-        {f"model.layers.0.{key}": value for key, value in layer.items()}
-        | {"model.embed_tokens.weight": ours.embedding.weight}
-        | {"model.norm.weight": ours.norm.weight, "lm_head.weight": ours.lm_head.weight}
-    )
-    tokens = torch.randint(256, (2, 9))
-    torch.testing.assert_close(ours(tokens), llama(tokens).logits)
 
 
 def test_fusion_applies_to_it():

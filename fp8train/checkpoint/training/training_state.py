@@ -96,6 +96,13 @@ def is_pickle(file: Location) -> bool:
 
 def pickled_model(file: Location) -> Contents:
     checkpoint, verified = _unpickle(file, stand_ins=True)
+    contents = model_in(file, checkpoint)
+    contents.verify = lambda: verified
+    return contents
+
+
+def model_in(file: Location, checkpoint: Mapping[str, Any]) -> Contents:
+    """The model within a checkpoint that has been read from `file`."""
     weights = checkpoint.get("state_dict", checkpoint)
     lazy: dict[Any, Plain] = {}
     entries = {}
@@ -105,7 +112,7 @@ def pickled_model(file: Location) -> Contents:
             entry = Plain(value.dtype, tuple(value.shape), value.detach().clone, part)
             entries[key] = lazy.setdefault(json_tree.same_memory(value), entry)
     contents = _model(file, entries, checkpoint.get("callbacks", {}).get("FP8Callback", {}))
-    contents.verify, contents.versions = lambda: verified, versions_in(weights)
+    contents.versions = versions_in(weights)
     return contents
 
 

@@ -1,0 +1,41 @@
+"""A run as a folder that transformers loads, with a config and a tokenizer of its own."""
+
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+from fp8train.checkpoint.huggingface.exporting import export_contents
+from fp8train.checkpoint.huggingface.folder import Base
+from fp8train.checkpoint.storage.paths import Location
+from fp8train.demo import architecture, saved
+from fp8train.demo.tokenizer import tokenizer_files
+
+
+def export_run(run: saved.Run, out: str, *, format: str, recipe: str | None, force: bool) -> None:
+    """The options are those of `checkpoint.export`."""
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("export needs transformers: pip install 'transformers>=5.15'")
+    _check_output(Location.of(out), run.folder)
+    shape, contents = saved.read(run)
+    companions = tokenizer_files(shape.context)
+    # The model has seen no later position, and has no token that would end a text before it.
+    companions["generation_config.json"] = json.dumps({"max_length": shape.context}).encode()
+    base = Base(architecture.config_for(shape), companions)
+    contents = architecture.renamed(contents, shape)
+    export_contents(contents, base, out, format=format, recipe=recipe, force=force)
+
+
+def _check_output(out: Location, run: Path) -> None:
+    """A folder within the run is fine, unless it takes a name that the run writes to."""
+    if not out.is_local:
+        return
+    home, checkpoint = Location.of(run), Location.of(run / saved.CHECKPOINT)
+    target = Path(os.path.realpath(out))
+    taken = (
+        checkpoint.is_same(Location.of(path))
+        or (saved.NAMES.fullmatch(path.name.lower()) and home.is_same(Location.of(path.parent)))
+        for path in (target, *target.parents)
+    )
+    if home.is_same(out) or any(taken):
+        raise ValueError(f"{out} belongs to the run; write to a folder such as {run / 'served'}")
