@@ -3,10 +3,14 @@
 import importlib.util
 import json
 import os
+import warnings
 from pathlib import Path
 
+from fp8train.checkpoint.contents import Contents, Stack
 from fp8train.checkpoint.huggingface.exporting import export_contents
 from fp8train.checkpoint.huggingface.folder import Base
+from fp8train.checkpoint.huggingface.planning import Planner
+from fp8train.checkpoint.layouts import compressed_tensors
 from fp8train.checkpoint.storage.paths import Location
 from fp8train.demo import architecture, saved
 from fp8train.demo.tokenizer import tokenizer_files
@@ -16,6 +20,7 @@ def export_run(run: saved.Run, out: str, *, format: str, recipe: str | None, for
     """The options are those of `checkpoint.export`."""
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("export needs transformers: pip install 'transformers>=5.15'")
+    format = Planner(format, recipe).format  # checks both, before a large checkpoint is read
     _check_output(Location.of(out), run.folder)
     shape, contents = saved.read(run)
     companions = tokenizer_files(shape.context)
@@ -23,7 +28,28 @@ def export_run(run: saved.Run, out: str, *, format: str, recipe: str | None, for
     companions["generation_config.json"] = json.dumps({"max_length": shape.context}).encode()
     base = Base(architecture.config_for(shape), companions)
     contents = architecture.renamed(contents, shape)
+    if shape.experts and format == compressed_tensors.NAME and recipe is None:
+        recipe = _loadable_recipe(contents)
     export_contents(contents, base, out, format=format, recipe=recipe, force=force)
+
+
+def _loadable_recipe(mixture: Contents) -> str | None:
+    """The recipe for a mixture that transformers could not load as it was trained, or None.
+
+    It reads experts only with a scale per tensor or per row. Beside other layers in NVFP4, it
+    expects the experts to be packed as those are.
+    """
+    for entry in mixture.quantized.values():
+        scheme, name = entry.record.scheme, entry.record.recipe["name"]
+        if scheme.kind == "nvfp4" or (isinstance(entry, Stack) and scheme.block_cols):
+            deepseek = ", and --format deepseek for transformers too" if name == "blockwise" else ""
+            warnings.warn(
+                f"transformers cannot load a {name} mixture as compressed-tensors, so it is "
+                f"quantized again as rowwise; --recipe {name} keeps it for servers{deepseek}",
+                stacklevel=2,
+            )
+            return "rowwise"
+    return None
 
 
 def _check_output(out: Location, run: Path) -> None:

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
+from fp8train import checkpoint
 from fp8train.cli import main
 from fp8train.demo import config, data
 from tests.support import assert_same_bits
@@ -103,6 +104,9 @@ def logged_loss(run):
 @torch.no_grad()
 def assert_loads_at_the_runs_loss(folder, run):
     model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    # transformers dequantizes experts, and has no use for the input scales that servers read.
+    unused = info.pop("unexpected_keys")
+    assert all(".experts." in key and key.endswith(".input_scale") for key in unused)
     assert not any(info.values())
     settings = config.load(str(run / "config.yaml"))
     context = settings.model.context
@@ -146,6 +150,18 @@ def test_a_mixture_exports_in_fp8(recipe, options, trained):
     expert = load_file("out/model.safetensors")["model.layers.0.mlp.experts.2.down_proj.weight"]
     assert expert.dtype == torch.float8_e4m3fn
     assert_loads_at_the_runs_loss("out", run)
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "nvfp4"])
+def test_a_mixture_keeps_block_scales_only_on_request(recipe, trained, capsys):
+    run, _ = trained(f"recipe={recipe} model.experts=2 model.hidden=256 steps=4")
+    assert main(["export", str(run), "out"]) == 0
+    assert f"--recipe {recipe} keeps it for servers" in capsys.readouterr().out
+    assert_loads_at_the_runs_loss("out", run)
+    assert main(["export", str(run), "servers", "--recipe", recipe]) == 0
+    ours = checkpoint.load_dequantized(run / FP8_FILE)["model.blocks.0.mlp.down_proj.weight"]
+    theirs = checkpoint.load_dequantized("servers")["model.layers.0.mlp.experts.1.down_proj.weight"]
+    assert_same_bits(theirs, ours[1])
 
 
 def test_blocks_that_do_not_fit_the_width(trained, capsys):
