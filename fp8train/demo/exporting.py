@@ -44,7 +44,7 @@ def _loadable_recipe(mixture: Contents) -> str | None:
         if scheme.kind == "nvfp4" or (isinstance(entry, Stack) and scheme.block_cols):
             deepseek = ", and --format deepseek for transformers too" if name == "blockwise" else ""
             warnings.warn(
-                f"transformers cannot load a {name} mixture as compressed-tensors, so it is "
+                f"transformers cannot load a mixture in {name} as compressed-tensors, so it is "
                 f"quantized again as rowwise; --recipe {name} keeps it for servers{deepseek}",
                 stacklevel=2,
             )
