@@ -1,6 +1,5 @@
 import json
 import os
-import warnings
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrai
 from fp8train import checkpoint, convert, fp8_state_dict, quantize
 from fp8train.checkpoint.importing import import_checkpoint
 from tests.checkpoint.helpers import decode_layer, llama, tokens, trained_llama
+from tests.checkpoint.huggingface.support import config_of, export
 from tests.support import RECIPES, assert_close, assert_same_bits, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer")
@@ -18,19 +18,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer")
 ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
 # A loader rounds a scale, and then its product, to bf16.
 TWO_BF16_ROUNDINGS = 2 * 2**-8
-
-
-def export(*args, **options):
-    """Export, and return what was reported."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        checkpoint.export(*args, **options)
-    notes = (str(warning.message) for warning in caught)
-    return [text for text in notes if "tokenizer" not in text and "llama.cpp" not in text]
-
-
-def config_of(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
 def assert_serves(folder, model, recipe, loader=AutoModelForCausalLM):
@@ -220,7 +207,7 @@ def gpt2():
 def adapted():
     from peft import LoraConfig, get_peft_model
 
-    return get_peft_model(llama(), LoraConfig(target_modules=["q_proj"]))
+    return get_peft_model(llama(), LoraConfig(target_modules=["q_proj"], use_dora=True))
 
 
 def ragged():
@@ -231,7 +218,7 @@ def ragged():
     ("build", "recipe", "format", "message"),
     [
         (gpt2, "delayed", "compressed-tensors", "this is a Conv1D; use --format bf16"),
-        (adapted, "rowwise", "compressed-tensors", "merge its adapters first"),
+        (adapted, "rowwise", "compressed-tensors", r"call merge_and_unload\(\) first"),
         (ragged, "blockwise", "compressed-tensors", "200 inputs .* 128 .*--recipe rowwise"),
         (ragged, "mxfp8", "compressed-tensors", "200 inputs .* 32 .*--recipe rowwise"),
         (ragged, "nvfp4", "compressed-tensors", "200 inputs .* 16 .*--recipe rowwise"),
