@@ -1,7 +1,5 @@
 """Folders that llmcompressor and ModelOpt wrote, against their own dequantization."""
 
-import shutil
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -22,13 +20,14 @@ SCHEMES = {
         "NVFP4_DEFAULT",
     ),
 }
-# compressed-tensors dequantizes in bf16. The nearest wrong FP8 code is 2^-4 away.
+# compressed-tensors dequantizes in bf16. A wrong FP8 code is off by at least 2^-4.
 WEIGHT_TOLERANCE = {"llmcompressor": 2**-8, "modelopt": 1e-6}
 CASES = [
     (model, producer, scheme)
     for model in ("llama", "qwen3_moe", "mixtral")
     for producer, schemes in SCHEMES.items()
     for scheme in schemes
+    if (model, producer) != ("mixtral", "llmcompressor")
 ]
 
 
@@ -44,9 +43,9 @@ class Published:
         save_file({k: v.contiguous() for k, v in tensors.items()}, plain / "model.safetensors")
         self.reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
 
-    def load(self, folder=None, **options):
+    def load(self, **options):
         model = AutoModelForCausalLM.from_config(self.reference.config, dtype=torch.float32)
-        checkpoint.load(model, folder or self.folder, **options)
+        checkpoint.load(model, self.folder, **options)
         return model.eval()
 
     def check(self, state):
@@ -90,12 +89,21 @@ def test_a_frozen_load_keeps_them_quantized_and_computes_with_them(published, tm
             assert models.distance(got, module(*arguments)) < limit, name
 
 
+def test_llmcompressors_half_renamed_mixtral_is_refused(tmp_path):
+    """It has `block_sparse_moe` with `up_proj`, so transformers leaves the experts random."""
+    model, folder = models.pretrained("mixtral", tmp_path / "plain"), tmp_path / "quantized"
+    writers.llmcompressor(tmp_path / "plain", "FP8_DYNAMIC", folder)
+    _, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in report["missing_keys"]
+    with pytest.raises(ValueError, match=r"experts\.gate_up_proj' is not in the file"):
+        checkpoint.load(model, folder)
+
+
 @pytest.mark.parametrize("case", [CASES[1], CASES[-1]], ids="-".join)
 def test_one_changed_code_fails_the_comparison(case, tmp_path):
     published = Published(*case, tmp_path)
-    changed = shutil.copytree(published.folder, tmp_path / "changed")
-    tensors = load_file(changed / "model.safetensors")
+    tensors = load_file(file := published.folder / "model.safetensors")
     tensors["model.layers.1.self_attn.o_proj.weight"].view(torch.uint8)[3, 5] ^= 1
-    save_file(tensors, changed / "model.safetensors")
+    save_file(tensors, file)
     with pytest.raises(AssertionError, match="Mismatched elements: 1 /"):
-        published.check(published.load(changed).state_dict())
+        published.check(published.load().state_dict())

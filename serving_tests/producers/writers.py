@@ -8,7 +8,6 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
-from llmcompressor.utils import load_context
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
 from safetensors.torch import load_file
@@ -32,8 +31,7 @@ def _decoded(folder, decode):
 
 
 def llmcompressor(source, scheme, folder):
-    with load_context():
-        model = AutoModelForCausalLM.from_pretrained(source)
+    model = AutoModelForCausalLM.from_pretrained(source)
     samples = [{"input_ids": ids} for ids in models.batch(model)["input_ids"]]
     recipe = QuantizationModifier(
         targets="Linear", scheme=scheme, ignore=["lm_head", r"re:.*\.gate$"]

@@ -63,7 +63,7 @@ def test_a_tensor_that_is_5_percent_too_large(model, recipe, key, check, message
         check(Server(folder), trainer)
 
 
-def test_inputs_that_are_rounded_in_another_way(tmp_path):
+def test_static_input_scales_that_are_dropped(tmp_path):
     trainer = Trainer(Case("llama", "delayed"), tmp_path)
     folder = trainer.export()
     with editing(folder) as (tensors, config):

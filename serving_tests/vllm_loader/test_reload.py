@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from fp8train import checkpoint
 from serving_tests.vllm_loader import checks
 from serving_tests.vllm_loader.server import Server
 from serving_tests.vllm_loader.trainer import RECIPES, Case, Trainer
 
 CASES = [
-    *(Case(model, recipe) for model in ("llama", "qwen3_moe") for recipe in RECIPES),
+    *(Case("llama", recipe) for recipe in RECIPES),
+    *(Case("qwen3_moe", recipe) for recipe in RECIPES if recipe != "delayed"),
+    Case("qwen3_moe", "delayed", served_as="current"),
     *(Case(model, "blockwise", "deepseek") for model in ("llama", "qwen3_moe", "deepseek_v3")),
     Case("mixtral", "rowwise"),
     Case("mixtral", "rowwise", "bf16"),
@@ -33,16 +34,23 @@ def test_a_reload_after_a_step_equals_a_fresh_load(case, tmp_path):
     trainer.step()
     with pytest.raises(AssertionError, match="wrong weights"):
         checks.weights(server, trainer)
-    server.reload(checkpoint.iter_weights(trainer.model, format=case.format))
+    server.reload(trainer.weights())
     checks.everything(server, trainer)
     assert_same_bits(server, Server(trainer.export("after")))
+
+
+def test_vllm_cannot_reload_experts_with_static_fp8_input_scales(tmp_path):
+    """It compares them with parameters that are still on the meta device."""
+    trainer = Trainer(Case("qwen3_moe", "delayed"), tmp_path)
+    server = Server(trainer.export())
+    with pytest.raises(RuntimeError, match="cannot be called on meta tensors"):
+        server.reload(trainer.weights())
 
 
 def test_a_layer_that_is_not_sent_fails_the_comparison(tmp_path):
     trainer = Trainer(Case("llama", "rowwise"), tmp_path)
     server = Server(trainer.export("before"))
     trainer.step()
-    weights = checkpoint.iter_weights(trainer.model)
-    server.reload((name, tensor) for name, tensor in weights if "1.mlp.down_proj" not in name)
+    server.reload(pair for pair in trainer.weights() if "1.mlp.down_proj" not in pair[0])
     with pytest.raises(AssertionError, match=r"fresh load: model.layers.1.mlp.down_proj"):
         assert_same_bits(server, Server(trainer.export("after")))

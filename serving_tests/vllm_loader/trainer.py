@@ -21,11 +21,12 @@ class Case:
     format: str = "compressed-tensors"
     options: dict = dataclasses.field(default_factory=dict)  # of `convert`
     plain: tuple[str, ...] = ()  # converted layers that a server must get in high precision
+    served_as: str | None = None  # the `recipe` of `export` and `iter_weights`
     label: str = ""
 
     def __str__(self):
         format = self.format.removeprefix("compressed-tensors")
-        return "-".join(filter(None, (self.model, self.recipe, format, self.label)))
+        return "-".join(filter(None, (self.model, self.recipe, self.served_as, format, self.label)))
 
 
 class Trainer:
@@ -48,15 +49,20 @@ class Trainer:
         self.optimizer.zero_grad()
 
     def export(self, name="served"):
-        checkpoint.export(self.model, self.home / name, format=self.case.format)
-        return self.home / name
+        folder = self.home / name
+        checkpoint.export(self.model, folder, format=self.case.format, recipe=self.case.served_as)
+        return folder
+
+    def weights(self):
+        case = self.case
+        return checkpoint.iter_weights(self.model, format=case.format, recipe=case.served_as)
 
     def recipe(self, key):
         """The recipe in which a server should hold this weight, or None for bf16."""
         name = key.removesuffix(".weight")
         if self.case.format == "bf16" or any(fnmatch(name, p) for p in self.case.plain):
             return None
-        return self.converted.get(name)
+        return (self.case.served_as or self.converted[name]) if name in self.converted else None
 
     @torch.no_grad()
     def _watch(self, name, module, x, *routing):
