@@ -15,7 +15,7 @@ from serving_tests.vllm_loader.server import stored_parameters
 from serving_tests.vllm_loader.stand_ins import dequantize
 
 # Results are rounded to bf16, as are the operands in vLLM's emulation. Leaving an FP8 input
-# unrounded, or rounding it under another scale, makes a difference of 2.5% or more.
+# unrounded would make a difference of about 2.7%.
 OUTPUT_TOLERANCE = 0.006
 HEADROOM = 2  # the recipes' default margin
 

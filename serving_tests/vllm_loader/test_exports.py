@@ -24,6 +24,9 @@ def every_scheme(model):
 CASES = [
     *every_scheme("llama"),
     Case("llama", "rowwise", **HEAD),
+    Case("llama", "nvfp4", **HEAD),
+    # vLLM has no head with block scales.
+    Case("llama", "blockwise", plain=("lm_head",), **HEAD),
     Case("llama", "blockwise", "deepseek", plain=("lm_head",), **HEAD),
     Case(
         "llama",
