@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fp8train.checkpoint.huggingface.exporting import export, iter_weights
+from fp8train.checkpoint.exporting import export, iter_weights
 from fp8train.checkpoint.loading import load, load_dequantized
 from fp8train.checkpoint.saving import save
 

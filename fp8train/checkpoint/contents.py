@@ -24,8 +24,6 @@ SHARD_SIZE = 2_000_000_000
 # The most bytes that are moved to a device at once.
 BATCH_SIZE = SHARD_SIZE // 8
 
-Note = Callable[[str, str], None]  # reports what happened, and to which tensor
-
 
 @dataclass(frozen=True)
 class Plain:

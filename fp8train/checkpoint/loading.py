@@ -77,7 +77,7 @@ def load(
     Args:
         model: A plain, converted, sharded or meta model.
         path: A file from `save`, a Lightning checkpoint, or another library's file or folder, as a
-            local path or an fsspec URL.
+            local path, an fsspec URL or a name on the Hugging Face Hub.
         frozen: Whether quantized layers and experts keep only their data and scales. They then
             compute what the saved ones did in eval mode.
         static_inputs: Whether frozen layers use the file's input scales, as a server does.

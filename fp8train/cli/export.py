@@ -3,7 +3,7 @@
 import argparse
 
 from fp8train.checkpoint import export
-from fp8train.checkpoint.huggingface.exporting import FORMATS
+from fp8train.checkpoint.export_options import FORMATS
 from fp8train.cli.inspect import warnings_as_notes
 from fp8train.demo import saved
 from fp8train.demo.exporting import export_run

@@ -7,9 +7,9 @@ import warnings
 from pathlib import Path
 
 from fp8train.checkpoint.contents import Contents, Stack
-from fp8train.checkpoint.huggingface.exporting import export_contents
+from fp8train.checkpoint.export_options import ExportOptions
+from fp8train.checkpoint.exporting import export_contents
 from fp8train.checkpoint.huggingface.folder import Base
-from fp8train.checkpoint.huggingface.planning import Planner
 from fp8train.checkpoint.layouts import compressed_tensors
 from fp8train.checkpoint.storage.paths import Location
 from fp8train.demo import architecture, saved
@@ -20,7 +20,7 @@ def export_run(run: saved.Run, out: str, *, format: str, recipe: str | None, for
     """The options are those of `checkpoint.export`."""
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("export needs transformers: pip install 'transformers>=5.15'")
-    format = Planner(format, recipe).format  # checks both, before a large checkpoint is read
+    options = ExportOptions.checked(format, recipe)
     _check_output(Location.of(out), run.folder)
     shape, contents = saved.read(run)
     companions = tokenizer_files(shape.context)
@@ -28,9 +28,10 @@ def export_run(run: saved.Run, out: str, *, format: str, recipe: str | None, for
     companions["generation_config.json"] = json.dumps({"max_length": shape.context}).encode()
     base = Base(architecture.config_for(shape), companions)
     contents = architecture.renamed(contents, shape)
-    if shape.experts and format == compressed_tensors.NAME and recipe is None:
-        recipe = _loadable_recipe(contents)
-    export_contents(contents, base, out, format=format, recipe=recipe, force=force)
+    if shape.experts and options.format == compressed_tensors.NAME and recipe is None:
+        options = ExportOptions.checked(format, _loadable_recipe(contents))
+    export_contents(contents, base, Location.of(out), options, force)
+    options.note.warn()
 
 
 def _loadable_recipe(mixture: Contents) -> str | None:

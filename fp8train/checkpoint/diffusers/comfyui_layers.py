@@ -1,53 +1,28 @@
 """Bringing a model's entries to the names, the joined layers and the schemes that ComfyUI has."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
-from fp8train.checkpoint import rows, saving
+from fp8train.checkpoint import rows
 from fp8train.checkpoint.contents import Contents, Layer, Plain
 from fp8train.checkpoint.diffusers.comfyui_names import Architecture
+from fp8train.checkpoint.notes import Notes
 from fp8train.checkpoint.quantizing import quantizing
-from fp8train.conversion.options import ConversionOptions
-from fp8train.conversion.selection import choose
 from fp8train.recipes import CurrentScaling, Recipe
-
-Note = Callable[[str, str], None]  # what happened, and to which layer
 
 _KINDS = ("tensor", "mxfp8", "nvfp4")
 _REMEDY = "ComfyUI has per-tensor scales, MXFP8 and NVFP4; use --recipe current, mxfp8 or nvfp4"
 
 
-def apply_recipe(contents: Contents, model: nn.Module, recipe: Recipe | None, note: Note) -> None:
-    """Quantize a source in high precision, or the quantized layers of another with `recipe`."""
-    entries, layers = contents.entries, contents.layers
-    if recipe is None and not layers:
-        recipe = CurrentScaling()
-        note(f"not quantized, so the {recipe.name} recipe is applied", contents.origin)
-    if recipe is None:
-        return
-    new = recipe.scheme("weight")
-    if new.kind not in _KINDS:
+def check_recipe(recipe: Recipe | None) -> None:
+    if recipe is not None and recipe.scheme("weight").kind not in _KINDS:
         raise ValueError(f"the {recipe.name} recipe cannot be exported as comfyui: {_REMEDY}")
-    for choice in () if layers else choose(model, ConversionOptions(recipe)):
-        key = saving.weight_key(choice.name)
-        if choice.recipe is not None and isinstance(weight := entries.get(key), Plain):
-            entries[key] = quantizing(weight, recipe)
-    for key, layer in layers.items():
-        old = layer.record.scheme
-        static = layer.record.static_input if recipe.delay and old.kind == new.kind else None
-        if layer.master is None and (old.kind, old.element) == (new.kind, new.element):
-            entries[key] = layer.noting(static_input=static)
-            continue
-        if layer.master is None:
-            note(f"requantized from {old.kind} to {new.kind}: rounded twice", key)
-        entries[key] = quantizing(rows.as_plain(layer), recipe, static_input=static)
 
 
 def arrange(
-    contents: Contents, architecture: Architecture, config: Mapping[str, Any], note: Note
+    contents: Contents, architecture: Architecture, config: Mapping[str, Any], note: Notes
 ) -> dict[str, rows.Matrix]:
     """The entries of ComfyUI's file, by its keys."""
     for key, layer in contents.layers.items():
@@ -68,7 +43,7 @@ def arrange(
     return entries
 
 
-def _joined(key: str, parts: list[Any], note: Note) -> rows.Matrix:
+def _joined(key: str, parts: list[Any], note: Notes) -> rows.Matrix:
     """The parts one below the other, under one tensor-wide scale."""
     layers = [part for part in parts if isinstance(part, Layer)]
     if not layers:
@@ -98,7 +73,7 @@ def _swapped(entry: rows.Matrix) -> rows.Matrix:
     return Plain(entry.dtype, entry.shape, lambda: entry.read().roll(half, 0))
 
 
-def _loadable(key: str, layer: Layer, measured: bool, note: Note) -> rows.Matrix:
+def _loadable(key: str, layer: Layer, measured: bool, note: Notes) -> rows.Matrix:
     scheme = layer.record.scheme
     if scheme.swizzled and any(size % scheme.block_cols for size in layer.shape):
         reason = f"its sides are not multiples of {scheme.block_cols}"

@@ -9,9 +9,10 @@ from torch import nn
 from fp8train.checkpoint import saving, sources
 from fp8train.checkpoint.contents import Contents, Entry, Plain, Quantized
 from fp8train.checkpoint.diffusers import comfyui_file, comfyui_layers, comfyui_names, finding
-from fp8train.checkpoint.diffusers.comfyui_layers import Note
 from fp8train.checkpoint.diffusers.finding import WEIGHTS, Found
 from fp8train.checkpoint.layouts import comfyui, native
+from fp8train.checkpoint.notes import Notes
+from fp8train.checkpoint.requantizing import apply_recipe
 from fp8train.checkpoint.storage import paths
 from fp8train.checkpoint.storage.paths import SUFFIX, Location, PathLike
 from fp8train.recipes import Recipe
@@ -24,7 +25,7 @@ class Export:
     recipe: Recipe | None
     force: bool
     shard_size: int
-    note: Note
+    note: Notes
 
     def run(self, source: nn.Module | PathLike, base: PathLike | None) -> bool:
         """Export the source if it is a diffusers model, and say whether it was."""
@@ -81,7 +82,8 @@ class Export:
         _check_not_input(existing := paths.parts(out.target), inputs)
         if existing and not self.force:
             raise FileExistsError(f"{existing[0]} exists; pass --force (force=True) to replace it")
-        comfyui_layers.apply_recipe(contents, model, self.recipe, self.note)
+        comfyui_layers.check_recipe(self.recipe)
+        apply_recipe(contents, model, self.recipe, "current", self.note)
         entries = comfyui_layers.arrange(contents, architecture, model.config, self.note)
         comfyui_file.write(entries, out.target)
 

@@ -53,7 +53,7 @@ class Found:
 def find(source: nn.Module | PathLike, base: PathLike | None, only_diffusers: bool) -> Found | None:
     """The diffusers model that an export is about, or None if it is about something else.
 
-    Unless `only_diffusers`, a transformers model in the same module competes for the choice.
+    Unless `only_diffusers`, a transformers model in the same module comes first.
     """
     given = _in_folder(Location.of(base)) if base else None
     if not isinstance(source, nn.Module):
@@ -65,10 +65,9 @@ def find(source: nn.Module | PathLike, base: PathLike | None, only_diffusers: bo
         names = [name for name in models if classes[name] == given.name]
     else:
         names = [name for name in models if classes[name] or not only_diffusers]
-    if given is not None or not base:  # any other base is that of a transformers model
-        names = [name for name in names if _is_quantized(models[name])] or names
     if not names or not all(classes[name] for name in names):
         return given
+    names = [name for name in names if _is_quantized(models[name])] or names
     if base and given is None:
         raise ValueError(f"base {str(base)!r} is not the local folder of a diffusers model")
     if len(names) > 1:

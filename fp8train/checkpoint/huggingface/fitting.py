@@ -2,22 +2,22 @@
 
 import functools
 import re
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fp8train.checkpoint import saving
-from fp8train.checkpoint.contents import Contents, Entry, Note, Plain, Quantized
+from fp8train.checkpoint.contents import Contents, Entry, Plain, Quantized
 from fp8train.checkpoint.huggingface import folder, names
+from fp8train.checkpoint.notes import Notes
 from fp8train.checkpoint.storage.safetensors_io import F4
 from fp8train.modules.frozen_base import FrozenModule
 
 
-def within(source: Contents, model: Any, note: Note | None) -> tuple[Contents, list[Any] | None]:
+def within(source: Contents, model: Any, note: Notes | None) -> tuple[Contents, list[Any] | None]:
     """The part of the source that is `model`, under the model's names, and the rules it took."""
     state, identity = model.state_dict(), saving.identities(model)
     shapes = {key: tuple(value.shape) for key, value in state.items()}
@@ -38,27 +38,21 @@ def for_model(
     source: Contents, model: nn.Module, state: Mapping[str, Tensor], frozen: bool
 ) -> tuple[Contents, list[Any] | None, set[str]]:
     """`within`, for any live model. Also gives the keys that transformers lets stay unfilled."""
-    skeleton, notes = functools.cache(lambda: folder.skeleton_of(model)), defaultdict(list)
+    skeleton, note = functools.cache(lambda: folder.skeleton_of(model)), Notes()
     identity, shapes = saving.identities(model), _shapes(model, state)
-    note = (lambda text, key: notes[text].append(key)) if frozen else None
-    contents, rules = names.in_memory(source, shapes, identity, skeleton, note)
+    contents, rules = names.in_memory(source, shapes, identity, skeleton, note if frozen else None)
     missing = names.missing(contents, shapes, identity)
     extra = [key for key in contents.all_keys() if key not in shapes and key not in state]
+    left: set[str] = set()
     if (missing or extra) and skeleton() is not None:
         left = names.tolerated(skeleton(), missing, extra)
-        more = [key for key in extra if key not in left]
-        if more and source.folder is not None and not part_of_larger(more, skeleton()):
-            notes[f"left out, since {type(model).__name__} has no such tensor"] = more
-            left.update(more)
-        contents = contents.without(left)
-        missing = [
-            key for key in missing if key in left and key in state and not state[key].is_meta
-        ]
-    else:
-        missing = []
-    for text, keys in notes.items():
-        warnings.warn(f"{source.origin}: {abridged(keys)}: {text}", stacklevel=4)
-    return contents, rules, set(missing)
+        if source.folder is not None and not part_of_larger(extra, skeleton()):
+            for key in (key for key in extra if key not in left):
+                note(f"left out, since {type(model).__name__} has no such tensor", key)
+            left.update(extra)
+    note.warn(stacklevel=4, prefix=f"{source.origin}: ")
+    unfilled = {key for key in missing if key in left and key in state and not state[key].is_meta}
+    return contents.without(left), rules, unfilled
 
 
 def _shapes(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
@@ -72,10 +66,6 @@ def _shapes(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, tuple[in
                 shapes.pop(buffer, None)
             shapes[key] = record.stored_shape
     return shapes
-
-
-def abridged(keys: Sequence[str]) -> str:
-    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
 
 
 def part_of_larger(extra: Iterable[str], model: Any) -> str | None:
@@ -94,7 +84,7 @@ def part_of_larger(extra: Iterable[str], model: Any) -> str | None:
 
 
 def arrange(
-    source: Contents, model: Any, config: dict[str, Any], quantizing: bool, note: Note
+    source: Contents, model: Any, config: dict[str, Any], quantizing: bool, note: Notes
 ) -> Contents:
     """Each of the model's tensors once, with the model's ties and not the source's."""
     state, identity, keys = model.state_dict(), saving.identities(model), source.all_keys()

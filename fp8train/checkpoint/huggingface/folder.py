@@ -12,13 +12,11 @@ from torch import nn
 from fp8train.checkpoint.contents import Contents
 from fp8train.checkpoint.layouts import native, tensors
 from fp8train.checkpoint.sources import CONFIG, MODELOPT_CONFIG, WEIGHTS, open_source, weights_file
-from fp8train.checkpoint.storage import paths
+from fp8train.checkpoint.storage import hub, paths
 from fp8train.checkpoint.storage.paths import Location, PathLike
 from fp8train.checkpoint.storage.safetensors_io import open_shard, parse_json
 
 _GENERATION = "generation_config.json"
-_TOKENIZERS = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "*.spm", "*processor_config.json")
-_COMPANIONS = (*_TOKENIZERS, "merges.txt", "*_tokens*.json", "chat_template*", _GENERATION)
 # Loaders prefer these to other files, so one of an earlier tokenizer would override the new one.
 _OVERRIDING = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
 _OVERRIDING |= {"special_tokens_map.json", "added_tokens.json"}
@@ -35,7 +33,7 @@ class Base:
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(fnmatch.filter(self.companions, pattern) for pattern in _TOKENIZERS)
+        return any(fnmatch.filter(self.companions, pattern) for pattern in hub.TOKENIZERS)
 
 
 def open_with_base(path: PathLike) -> tuple[Contents, Base | None]:
@@ -57,7 +55,7 @@ def base_in(folder: Location) -> Base:
 
 def _companions(folder: Location) -> dict[str, bytes]:
     names = folder.names()
-    found = sorted({name for pattern in _COMPANIONS for name in fnmatch.filter(names, pattern)})
+    found = sorted({name for pattern in hub.COMPANIONS for name in fnmatch.filter(names, pattern)})
     return {name: (folder / name).read() for name in found if (folder / name).is_file()}
 
 
@@ -76,20 +74,7 @@ def locate(base: PathLike) -> Location:
     if folder.is_dir():
         return folder
     if isinstance(base, str) and folder.is_local and not folder.is_file():
-        _transformers()
-        from huggingface_hub import snapshot_download
-
-        try:
-            return Location.of(
-                snapshot_download(
-                    base, allow_patterns=[CONFIG, WEIGHTS + paths.INDEX, *_COMPANIONS]
-                )
-            )
-        except Exception as error:  # the client has many kinds, and not all are OSErrors
-            reason = str(error).strip().partition("\n")[0]
-            raise FileNotFoundError(
-                f"base {base!r} is neither a folder nor a model on the Hugging Face Hub: {reason}"
-            ) from None
+        return hub.download(base, weights=False)
     raise FileNotFoundError(f"base {str(base)!r} is not a folder")
 
 

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from fp8train.checkpoint.contents import Contents, Note, Quantized
+from fp8train.checkpoint.contents import Contents, Quantized
 from fp8train.checkpoint.huggingface.rearranging import Made, rearrange
+from fp8train.checkpoint.notes import Notes
 
 
 class Loader:
@@ -72,7 +73,7 @@ def in_memory(
     shapes: Mapping[str, tuple[int, ...]],
     identity: Mapping[str, int],
     skeleton: Callable[[], Any],
-    note: Note | None,
+    note: Notes | None,
 ) -> tuple[Contents, list[Any] | None]:
     """The part of `source` that is the model with these tensors, and the rules it took, if any.
 
@@ -106,7 +107,7 @@ def missing(contents: Contents, keys: Iterable[str], identity: Mapping[str, int]
     return [key for key in keys if identity.get(key, key) not in found]
 
 
-def _converted(source: Contents, loader: Loader, note: Note | None) -> Contents:
+def _converted(source: Contents, loader: Loader, note: Notes | None) -> Contents:
     every = {key: source.entries[source.tied.get(key, key)] for key in source.all_keys()}
     try:
         made = rearrange(every, loader.convert, note)
@@ -121,7 +122,9 @@ def _converted(source: Contents, loader: Loader, note: Note | None) -> Contents:
     return dataclasses.replace(source, entries=entries, tied=tied)
 
 
-def on_disk(contents: Contents, model: Any, rules: list[Any] | None, note: Note) -> dict[str, Made]:
+def on_disk(
+    contents: Contents, model: Any, rules: list[Any] | None, note: Notes
+) -> dict[str, Made]:
     """What `save_pretrained` makes of the entries, under these rules or, for None, its defaults."""
     from transformers.core_model_loading import revert_weight_conversion
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
-from fp8train.checkpoint.contents import Contents, Layer, Note
+from fp8train.checkpoint.contents import Contents, Layer
 from fp8train.checkpoint.layouts import deepseek
+from fp8train.checkpoint.notes import Notes
 
 _PER_TENSOR = ("delayed", "current")
 _STATIC = (
@@ -21,7 +22,7 @@ _MIXED = (
 )
 
 
-def note_limits(disk: Contents, format: str, experts: Collection[str], note: Note) -> None:
+def note_limits(disk: Contents, format: str, experts: Collection[str], note: Notes) -> None:
     """`experts` has the keys of single experts' weights, quantized or not."""
     dense = set()
     for key, layer in disk.layers.items():

@@ -1,55 +1,35 @@
 """What an export holds: its tensors, as entries that are not yet read, and its config."""
 
 import dataclasses
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from fp8train.checkpoint import rows, saving
-from fp8train.checkpoint.contents import Contents, Layer, Plain, Quantized, Stack
+from fp8train.checkpoint.contents import Contents, Quantized, Stack
+from fp8train.checkpoint.export_options import ExportOptions
 from fp8train.checkpoint.huggingface import fitting, folder, names, notices, serving
 from fp8train.checkpoint.huggingface.folder import Base
-from fp8train.checkpoint.huggingface.quantization_config import config_for
+from fp8train.checkpoint.huggingface.quantization_config import config_for, heads_of
 from fp8train.checkpoint.huggingface.rearranging import Made
-from fp8train.checkpoint.layouts import compressed_tensors, deepseek, tensors
-from fp8train.checkpoint.quantizing import as_trained
+from fp8train.checkpoint.layouts import comfyui, compressed_tensors, deepseek, tensors
+from fp8train.checkpoint.requantizing import apply_recipe
 from fp8train.conversion import architectures
 from fp8train.conversion.converters import weights_of
-from fp8train.conversion.options import ConversionOptions
-from fp8train.conversion.selection import choose
-from fp8train.recipes import Recipe, RecipeLike, resolve
-from fp8train.scaling.scaled_module import join
-
-FORMATS = (compressed_tensors.NAME, deepseek.NAME, "bf16")
 
 # The recipes for a source in high precision; neither needs an amax history.
 _DEFAULT_RECIPES = {compressed_tensors.NAME: "rowwise", deepseek.NAME: "blockwise"}
 
 
 class Planner:
-    def __init__(self, format: str, recipe: RecipeLike | None) -> None:
-        chosen = format.strip().lower().replace("_", "-") if isinstance(format, str) else format
-        if chosen not in FORMATS:
-            raise ValueError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
-        if recipe is not None and chosen == "bf16":
-            raise ValueError("the bf16 format quantizes nothing, so it takes no recipe")
-        self.format, self.recipe = chosen, None if recipe is None else resolve(recipe)
+    def __init__(self, options: ExportOptions) -> None:
+        if options.format == comfyui.NAME:
+            raise ValueError("the comfyui format is only for the export of a diffusers model")
+        self.format, self.recipe, self.note = options.format, options.recipe, options.note
         self.naming: Callable[[str, str], tensors.Names] = (
-            deepseek.tensor_names if chosen == deepseek.NAME else tensors.tensor_names
+            deepseek.tensor_names if self.format == deepseek.NAME else tensors.tensor_names
         )
-        self._notes: dict[str, dict[str, None]] = defaultdict(dict)
-
-    def note(self, text: str, name: str) -> None:
-        self._notes[text][name.removesuffix(".weight")] = None
-
-    def warn(self) -> None:
-        """Report the notes, at the line that called our caller."""
-        for text, found in self._notes.items():
-            warnings.warn(f"{fitting.abridged(list(found))}: {text}", stacklevel=3)
 
     def plan(self, source: Contents, base: Base, *, foreign_base: bool = False) -> Contents:
         """The entries under their names on disk. `base.config` becomes the export's."""
@@ -83,8 +63,7 @@ class Planner:
     ) -> Contents:
         """Bring the entries to what the format can hold, and say so in `config`."""
         modules, memory.entries = saving.modules_by_weight(model), rows.stacks_alike(memory.entries)
-        if self.recipe is not None or not memory.quantized:
-            self._apply_recipe(memory, model)
+        apply_recipe(memory, model, self.recipe, _DEFAULT_RECIPES[self.format], self.note)
         made = self._on_disk(memory, model, rules, modules)
         for key, entry in memory.quantized.items():
             _check_weight(self.format, key, entry, saving.holder(modules, key)[0])
@@ -102,7 +81,7 @@ class Planner:
         }
         serving.keep_servable(disk, widths, experts, self.note)
         if not disk.layers:
-            reasons = "".join(f" ({next(iter(on))}: {text})" for text, on in self._notes.items())
+            reasons = "".join(f" ({line})" for line in self.note)
             raise ValueError(f"no layer can stay quantized in a server{reasons}; use --format bf16")
         notices.note_limits(disk, self.format, experts, self.note)
         config["quantization_config"] = config_for(self.format, disk, made, model)
@@ -122,6 +101,8 @@ class Planner:
             for source in one.sources & quantized.keys():
                 if reason := self._why_unloadable(key, one, quantized[source], loader):
                     reasons[source] = reason
+        for key in quantized.keys() & heads_of(model) if self.format == deepseek.NAME else ():
+            reasons[key] = "vLLM quantizes no output head in this format"
         for key, entry in quantized.items():
             module, parameter = saving.holder(modules, key)
             siblings = [key.removesuffix(parameter) + w.parameter for w in weights_of(module)]
@@ -152,30 +133,6 @@ class Planner:
             return f"transformers would misread the blocks of its {outputs} outputs"
         return None
 
-    def _apply_recipe(self, contents: Contents, model: Any) -> None:
-        recipe, entries = self.recipe or resolve(_DEFAULT_RECIPES[self.format]), contents.entries
-        if self.recipe is None:
-            self.note(f"not quantized, so the {recipe.name} recipe is applied", contents.origin)
-        if contents.quantized:
-            entries |= {k: self._requantized(k, v, recipe) for k, v in contents.quantized.items()}
-            return
-        for choice in choose(model, ConversionOptions(recipe)):
-            for weight in weights_of(choice.module) if choice.recipe is not None else ():
-                key = join(choice.name, weight.parameter)
-                if isinstance(plain := entries.get(key), Plain):
-                    entries[key] = as_trained(plain, recipe, None, transposed=weight.transposed)
-
-    def _requantized(self, key: str, entry: Any, recipe: Recipe) -> Layer | Stack:
-        old, new = entry.record, recipe.scheme("weight")
-        keep = recipe.delay and old.scheme.kind == new.kind
-        statics = {n: getattr(old, n) if keep else None for n in ("static_input", "static_inputs")}
-        if entry.master is None:
-            if (old.scheme.kind, old.scheme.element) == (new.kind, new.element):
-                return entry.noting(**statics)
-            self.note(f"requantized from {old.scheme.kind} to {new.kind}: rounded twice", key)
-        weight = entry.unquantized(torch.float32, master=True)
-        return as_trained(weight, recipe, None, transposed=old.transposed).noting(**statics)
-
 
 def _of(contents: Contents, made: Mapping[str, Made]) -> Contents:
     return dataclasses.replace(contents, entries={key: one.entry for key, one in made.items()})
@@ -194,10 +151,9 @@ def _rules(source: Contents, base: Base, model: Any, foreign_base: bool) -> list
 def _fusable(model: nn.Module) -> set[str]:
     """The weights of the linear layers, less heads and routers."""
     modules = dict(model.named_modules())
-    outputs = {n: m.out_features for n, m in modules.items() if isinstance(m, nn.Linear)}
-    heads = architectures.output_heads(modules, outputs)
-    alone = (name for name in outputs if name in heads or architectures.is_router(name, modules))
-    return set(map(saving.weight_key, outputs.keys() - alone))
+    linears = (name for name, module in modules.items() if isinstance(module, nn.Linear))
+    keys = (saving.weight_key(n) for n in linears if not architectures.is_router(n, modules))
+    return set(keys) - heads_of(model)
 
 
 def _check_weight(format: str, key: str, entry: Quantized, module: nn.Module) -> None:

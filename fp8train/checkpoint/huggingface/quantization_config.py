@@ -14,6 +14,7 @@ from fp8train.checkpoint import saving
 from fp8train.checkpoint.contents import Contents, Layer
 from fp8train.checkpoint.huggingface.rearranging import Made
 from fp8train.checkpoint.layouts import compressed_tensors, deepseek
+from fp8train.conversion.architectures import output_heads
 from fp8train.formats.record import Record
 
 
@@ -29,6 +30,7 @@ def config_for(
     layers: dict[str, Record] = {}
     experts: dict[str, Record] = {}
     rest: list[str] = []
+    heads, named = heads_of(model), []
     for key, value in state.items():
         module, parameter = saving.holder(modules, key)
         if value.dim() == 3 and "expert" in key:
@@ -41,12 +43,20 @@ def config_for(
             continue
         if stored[key] and isinstance(entry := disk.entries[stored[key][0]], Layer):
             table |= dict.fromkeys(listed, entry.record)
+            named += listed if key in heads else ()  # in vLLM a head is no `Linear`
         else:
             rest += listed
     rest = list(dict.fromkeys(rest))
     if format == deepseek.NAME:
         return deepseek.config_for(rest)
-    return compressed_tensors.config_for(layers, experts, rest)
+    return compressed_tensors.config_for(layers, experts, rest, list(dict.fromkeys(named)))
+
+
+def heads_of(model: nn.Module) -> set[str]:
+    """The keys of the output heads' weights."""
+    modules = dict(model.named_modules())
+    widths = {n: m.out_features for n, m in modules.items() if isinstance(m, nn.Linear)}
+    return set(map(saving.weight_key, output_heads(modules, widths)))
 
 
 def _block_of(key: str) -> str:

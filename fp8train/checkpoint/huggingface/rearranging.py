@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from fp8train.checkpoint import rows
-from fp8train.checkpoint.contents import Entry, Layer, Note, Plain, Quantized, Stack
+from fp8train.checkpoint.contents import Entry, Layer, Plain, Quantized, Stack
 from fp8train.checkpoint.huggingface.tracing import Call, Traced, replay
+from fp8train.checkpoint.notes import Notes
 
 _MOVES = {"cat", "chunk", "clone", "contiguous", "split", "squeeze", "stack", "transpose"}
 
@@ -34,7 +35,7 @@ class _NotRows(Exception):
 def rearrange(
     entries: Mapping[str, Entry],
     function: Callable[[dict[str, Any]], Mapping[str, Any]],
-    note: Note | None,
+    note: Notes | None,
 ) -> dict[str, Made]:
     """The entries that `function` makes. Without a `note`, those it changes are dequantized."""
     metas = {k: Traced.source(k, _plain(v).dtype, v.shape) for k, v in entries.items()}
@@ -77,7 +78,7 @@ def _computed(
 
 
 def _by_rows(
-    group: Mapping[str, Traced], sources: Mapping[str, Entry], latest: Any, note: Note | None
+    group: Mapping[str, Traced], sources: Mapping[str, Entry], latest: Any, note: Notes | None
 ) -> list[Entry]:
     """Row `r`, counted through all the sources, stands as the two columns `2r` and `2r + 1`."""
     matrices: list[rows.Matrix] = []

@@ -5,12 +5,13 @@ from collections.abc import Container, Mapping
 import torch
 
 from fp8train.checkpoint import rows
-from fp8train.checkpoint.contents import Contents, Layer, Note
+from fp8train.checkpoint.contents import Contents, Layer
+from fp8train.checkpoint.notes import Notes
 from fp8train.conversion.architectures import joined_by_servers
 
 
 def keep_servable(
-    contents: Contents, widths: Mapping[str, int], experts: Container[str], note: Note
+    contents: Contents, widths: Mapping[str, int], experts: Container[str], note: Notes
 ) -> None:
     """`widths` has the input features of the linear layers that a server might fuse, by name."""
     entries, per_row = contents.entries, False
@@ -25,7 +26,7 @@ def keep_servable(
             entries[key] = _as_expert(key, layer, note)
 
 
-def _prepare_group(contents: Contents, names: list[str], certain: bool, note: Note) -> bool:
+def _prepare_group(contents: Contents, names: list[str], certain: bool, note: Notes) -> bool:
     """Give it one scheme, input scale and global scale. Returns whether it needs row scales."""
     entries, keys = contents.entries, [f"{name}.weight" for name in names]
     layers = {key: entry for key in keys if isinstance(entry := entries[key], Layer)}
@@ -45,7 +46,7 @@ def _prepare_group(contents: Contents, names: list[str], certain: bool, note: No
     return _kind(layers[keys[0]]) in ("tensor", "row")
 
 
-def _as_expert(key: str, layer: Layer, note: Note) -> Layer:
+def _as_expert(key: str, layer: Layer, note: Notes) -> Layer:
     """vLLM pairs static input scales with per-tensor weights, and per-token ones with rows."""
     if layer.record.static_input is None:
         return rows.per_row(layer)

@@ -102,7 +102,10 @@ def _kind(reader: Reader, name: str, group: Any) -> Kind | None:
 
 
 def config_for(
-    layers: Mapping[str, Record], experts: Mapping[str, Record], unquantized: Sequence[str]
+    layers: Mapping[str, Record],
+    experts: Mapping[str, Record],
+    unquantized: Sequence[str],
+    always_named: Sequence[str],
 ) -> dict[str, Any]:
     """The `quantization_config` for these layers and experts, and those other ones, by target."""
     members = defaultdict(list)
@@ -110,7 +113,7 @@ def config_for(
         for name, record in records.items():
             members[record.scheme.kind, record.static_input is not None, is_expert].append(name)
     if len(alike := {(kind, static) for kind, static, _ in members}) == 1:
-        members = defaultdict(list, {(*alike.pop(), 0): ["Linear"]})
+        members = defaultdict(list, {(*alike.pop(), 0): ["Linear", *always_named]})
     groups = [
         {
             "targets": names,

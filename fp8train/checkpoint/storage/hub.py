@@ -29,10 +29,10 @@ def is_name(path: PathLike) -> bool:
 
 
 def download(name: str, *, weights: bool) -> Location:
-    """The cached folder with a model's config and tokenizer, and with its weights if asked."""
-    patterns = ["config.json", *COMPANIONS]
+    """The cached folder with a model's config, tokenizer and index, and its weights if asked."""
+    patterns = ["config.json", f"{_WEIGHTS}.index.json", *COMPANIONS]
     if weights:
-        patterns += ["hf_quant_config.json", _WEIGHTS, f"{_WEIGHTS}.index.json"]
+        patterns += ["hf_quant_config.json", _WEIGHTS]
     folder = _snapshot(name, patterns)
     file = folder / _WEIGHTS
     if not weights or file.is_file():

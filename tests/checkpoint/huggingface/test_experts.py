@@ -32,7 +32,11 @@ def ignores(folder, name):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_each_expert_is_written_as_it_was_trained_and_comes_back_frozen(scheme, tmp_path):
-    model = trained_llama(recipe := SCHEMES[scheme], small()).eval()
+    # A folder does not say how inputs are scaled, so frozen layers do not round their scales.
+    recipe = {"name": SCHEMES[scheme]} | (
+        {"power_of_two": False} if scheme in ("row", "block") else {}
+    )
+    model = trained_llama(recipe, small()).eval()
     notes = export(model, out := tmp_path / "out")
     assert any("for servers only" in note for note in notes) == (scheme not in ("tensor", "row"))
     tensors, experts = load_file(out / "model.safetensors"), model.get_submodule(f"{MLP}.experts")

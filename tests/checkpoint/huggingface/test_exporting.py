@@ -329,3 +329,21 @@ def test_import_does_not_overwrite_the_config_of_its_source(tmp_path):
     with pytest.raises(ValueError, match="is the source, or part of it"):
         import_checkpoint(tmp_path / "model.safetensors", tmp_path / "config.json", force=True)
     assert config_of(tmp_path)["quant_method"] == "compressed-tensors"
+
+
+def test_a_quantized_head_is_named_or_written_in_high_precision(tmp_path):
+    model = trained_llama("blockwise", llama(tie_word_embeddings=False), include="lm_head")
+    assert export(model, tmp_path / "a") == []
+    assert config_of(tmp_path / "a")["config_groups"]["group_0"]["targets"] == ["Linear", "lm_head"]
+    assert export(model, tmp_path / "b", format="deepseek") == [
+        "lm_head: written in high precision, since vLLM quantizes no output head in this format"
+    ]
+    for name in "ab":
+        assert_serves(tmp_path / name, model, "blockwise")
+
+
+def test_a_file_with_adapters_is_refused(tmp_path):
+    checkpoint.save(model := adapted(), file := tmp_path / "m.safetensors")
+    model.config.save_pretrained(tmp_path / "base")
+    with pytest.raises(ValueError, match="merge its adapters first"):
+        export(file, tmp_path / "out", base=tmp_path / "base")

@@ -67,7 +67,8 @@ def test_folders_have_the_names_of_save_pretrained_both_ways(name, tmp_path):
 
     export(tmp_path / "theirs", out := tmp_path / "fp8", recipe="rowwise")
     assert any(value.dtype == torch.float8_e4m3fn for value in weights(out).values())
-    assert (values := checkpoint.load_dequantized(out)).keys() == theirs.keys()
+    values = checkpoint.load_dequantized(out)
+    assert values.keys() == theirs.keys()
     assert_near(values, theirs)
     checkpoint.load(loaded, out)
     assert_near(loaded.state_dict(), model.state_dict())

@@ -7,15 +7,15 @@ from torch import Tensor, nn
 
 from fp8train.checkpoint import saving
 from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Layer, Plain
-from fp8train.checkpoint.huggingface import folder
+from fp8train.checkpoint.diffusers.exporting import Export as DiffusersExport
+from fp8train.checkpoint.export_options import ExportOptions
+from fp8train.checkpoint.huggingface import adapters, folder
 from fp8train.checkpoint.huggingface.folder import Base
-from fp8train.checkpoint.huggingface.planning import FORMATS, Planner
+from fp8train.checkpoint.huggingface.planning import Planner
 from fp8train.checkpoint.layouts import tensors
 from fp8train.checkpoint.sources import open_source
 from fp8train.checkpoint.storage.paths import Location, PathLike
 from fp8train.recipes import RecipeLike
-
-__all__ = ["FORMATS", "export", "export_contents", "iter_weights"]
 
 
 def export(
@@ -34,9 +34,11 @@ def export(
     rank must call this.
 
     Args:
-        model_or_path: A transformers model, a module around one, or any path that `load` reads.
-        out_dir: The folder to write: a local path or an fsspec URL.
-        format: "compressed-tensors", "deepseek" or "bf16".
+        model_or_path: A transformers or diffusers model, a module around one, or any path or Hub
+            name that `load` reads. A transformers model's LoRA adapters are merged on the way.
+        out_dir: The folder to write, or the file for "comfyui": a local path or an fsspec URL.
+        format: "compressed-tensors", "deepseek" or "bf16". A diffusers model takes "comfyui", or
+            "bf16" for a diffusers folder.
         base: A folder or a name on the Hub, for the config and tokenizer that the source lacks.
         recipe: Quantizes the weights afresh. By default they keep their scheme.
         force: Whether to replace the model in a folder that is not empty.
@@ -46,12 +48,12 @@ def export(
         ValueError: The source is damaged, does not fit the base, or cannot take this format.
         FileExistsError: `out_dir` is not empty, and `force` is false.
         FileNotFoundError: The source or the base does not exist.
-        ImportError: transformers is not installed.
+        ImportError: transformers, or diffusers, is not installed.
 
     Example:
         checkpoint.export("last.fp8.safetensors", "served", base="HuggingFaceTB/SmolLM2-135M")
     """
-    planner, out = Planner(format, recipe), Location.of(out_dir)
+    options, out = ExportOptions.checked(format, recipe), Location.of(out_dir)
 
     def write(source: Contents, own: Base | None) -> None:
         if own is None and not base:
@@ -60,46 +62,40 @@ def export(
                 "folder or the name of the model that it was trained from"
             )
         found = own or folder.base_in(folder.locate(base or ""))
-        _write(planner, source, found, out, force, shard_size, foreign_base=bool(base))
+        export_contents(source, found, out, options, force, shard_size, foreign_base=bool(base))
 
-    if isinstance(model_or_path, nn.Module):
-        model = model_or_path
-        saving.with_contents(model, lambda source: write(source, folder.base_of(model, base)))
+    diffusion = DiffusersExport(
+        out, options.format, options.recipe, force, shard_size, options.note
+    )
+    if diffusion.run(model_or_path, base):
+        pass
+    elif isinstance(model := model_or_path, nn.Module):
+        saving.with_contents(
+            model, lambda own: write(adapters.merged(model, own), folder.base_of(model, base))
+        )
     elif base:
-        write(open_source(model_or_path), None)
+        write(open_source(model), None)
     else:
-        write(*folder.open_with_base(model_or_path))
-    planner.warn()
+        write(*folder.open_with_base(model))
+    options.note.warn()
 
 
 def export_contents(
-    contents: Contents,
-    base: Base,
-    out_dir: PathLike,
-    *,
-    format: str = "compressed-tensors",
-    recipe: RecipeLike | None = None,
-    force: bool = False,
-) -> None:
-    """`export`, for tensors that are already under the names of the base's model."""
-    planner = Planner(format, recipe)
-    _write(planner, contents, base, Location.of(out_dir), force, SHARD_SIZE, foreign_base=False)
-    planner.warn()
-
-
-def _write(
-    planner: Planner,
     source: Contents,
     base: Base,
     out: Location,
+    options: ExportOptions,
     force: bool,
-    shard_size: int,
-    foreign_base: bool,
+    shard_size: int = SHARD_SIZE,
+    *,
+    foreign_base: bool = False,
 ) -> None:
+    """`foreign_base` says that the base was named by the user, and did not come with the source."""
+    planner = Planner(options)
     folder.check_output(out, [*source.files, source.folder, base.folder], force)
     contents = planner.plan(source, base, foreign_base=foreign_base)
     if not base.has_tokenizer:
-        planner.note("has no tokenizer, since the base has none; see --base", str(out))
+        options.note("has no tokenizer, since the base has none; see --base", str(out))
     folder.write_folder(contents, out, base, shard_size, planner.naming)
 
 
@@ -113,7 +109,7 @@ def iter_weights(
     iterate to the end, and each gets whole tensors.
 
     Args:
-        model: A transformers model, or a module around one.
+        model: A transformers model, or a module around one. LoRA adapters are merged on the way.
         format: "compressed-tensors", "deepseek" or "bf16": that of the folder the server loaded.
         recipe: Quantizes the weights afresh. By default they keep their scheme.
 
@@ -128,7 +124,8 @@ def iter_weights(
         for name, tensor in checkpoint.iter_weights(model):
             send(name, tensor)
     """
-    planner, source = Planner(format, recipe), saving.contents_on_every_rank(model)
+    planner = Planner(ExportOptions.checked(format, recipe))
+    source = adapters.merged(model, saving.contents_on_every_rank(model))
     if (inner := folder.pretrained_within(model)) is None:
         raise ValueError(
             f"iter_weights needs one transformers model, or a module around one, for the names "
@@ -136,7 +133,7 @@ def iter_weights(
         )
     with torch.no_grad():
         contents = planner.plan(source, folder.described(inner))
-    planner.warn()
+    planner.note.warn()
     return _read(contents, planner)
 
 
