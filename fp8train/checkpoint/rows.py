@@ -15,6 +15,7 @@ from fp8train.checkpoint.contents import Layer, Plain, Stack, compact
 from fp8train.checkpoint.layouts.tensors import scalar
 from fp8train.formats import CompactTensor, QuantizedTensor, Scheme
 from fp8train.formats.record import Record
+from fp8train.formats.scheme import ceil_div
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Delayed
 
@@ -30,20 +31,18 @@ def cut(matrix: Matrix, start: int, stop: int) -> Matrix:
 def take(matrix: Matrix, index: slice | Tensor) -> Matrix:
     """The rows at `index`. A layer's rows are its outputs, however it is stored."""
     rows, cols = matrix.record.shape if isinstance(matrix, Layer) else matrix.shape
-    chosen = torch.arange(rows, device="cpu")[index]
-    shape = (len(chosen), cols)
-    if isinstance(index, slice) and len(chosen) == rows:
+    shape = (len(range(rows)[index] if isinstance(index, slice) else index), cols)
+    if isinstance(index, slice) and shape[0] == rows:
         return matrix
     if isinstance(matrix, Plain):
         return Plain(matrix.dtype, shape, lambda: _rows(matrix.read(), index))
-    scheme, height = matrix.record.scheme, matrix.record.scheme.block_rows
-    blocks = chosen // height
-    if not torch.equal(blocks, blocks[::height].repeat_interleave(height)[: len(chosen)]):
-        if scheme.kind == "block":
-            return take(as_plain(matrix), index)
+    scheme = matrix.record.scheme
+    blocks = _blocks(index, scheme.block_rows)
+    if blocks is None and scheme.kind == "block":
+        return take(as_plain(matrix), index)
+    if blocks is None:
         scheme = dataclasses.replace(scheme, block_rows=1)  # NVFP4 has its scales on every row
-    scale_index = slice(None) if scheme.kind == "tensor" else index
-    scale_index = blocks[::height].clone() if scheme.kind == "block" else scale_index
+    scale_index: Any = {"tensor": slice(None), "block": blocks}.get(scheme.kind, index)
 
     def read() -> CompactTensor:
         (whole,) = compact([matrix.read()])
@@ -53,6 +52,17 @@ def take(matrix: Matrix, index: slice | Tensor) -> Matrix:
     own = matrix.master
     master = None if own is None else lambda: _rows(own(), index)
     return Layer(dataclasses.replace(matrix.record, scheme=scheme, shape=shape), read, master)
+
+
+def _blocks(index: slice | Tensor, height: int) -> slice | Tensor | None:
+    """The block from which each run of `height` rows comes, or None if a run comes from two."""
+    if isinstance(index, slice):
+        first, offset = divmod(index.start, height)
+        crosses = offset and index.stop > (first + 1) * height
+        return None if crosses else slice(first, ceil_div(index.stop, height))
+    blocks = index[::height] // height
+    whole = torch.equal(index // height, blocks.repeat_interleave(height)[: len(index)])
+    return blocks if whole else None
 
 
 def _rows(tensor: Tensor, index: slice | Tensor) -> Tensor:

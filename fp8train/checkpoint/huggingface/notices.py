@@ -11,6 +11,10 @@ _STATIC = (
     "static input scales stop llama.cpp's converter and vLLM's fallback kernel; "
     "--recipe current exports the same weights without them"
 )
+_STATIC_EXPERTS = (
+    "experts' static input scales stop llama.cpp's converter and vLLM's weight reload; "
+    "--recipe current exports the same weights without them"
+)
 _RAGGED = (
     "its last block is ragged, as in DeepSeek-V3; vLLM loads that, but transformers refuses it "
     "wherever it dequantizes, as on a CPU"
@@ -32,7 +36,7 @@ def note_limits(disk: Contents, format: str, experts: Collection[str], note: Not
             how = "stay in high precision" if kind == "nvfp4" else "are dynamic, per token"
             note(f"no history gives a static input scale, so activations {how}", key)
         if static and kind != "nvfp4":
-            note(_STATIC, key)
+            note(_STATIC_EXPERTS if key in experts else _STATIC, key)
         if format == deepseek.NAME and record.shape[0] > 128 and record.shape[0] % 128:
             note(_RAGGED, key)
         if key not in experts:

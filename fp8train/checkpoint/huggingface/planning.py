@@ -101,8 +101,9 @@ class Planner:
             for source in one.sources & quantized.keys():
                 if reason := self._why_unloadable(key, one, quantized[source], loader):
                     reasons[source] = reason
-        for key in quantized.keys() & heads_of(model) if self.format == deepseek.NAME else ():
-            reasons[key] = "vLLM quantizes no output head in this format"
+        for key in quantized.keys() & heads_of(model):
+            if quantized[key].record.scheme.kind == "block":
+                reasons[key] = "vLLM loads no output head in blocks"
         for key, entry in quantized.items():
             module, parameter = saving.holder(modules, key)
             siblings = [key.removesuffix(parameter) + w.parameter for w in weights_of(module)]

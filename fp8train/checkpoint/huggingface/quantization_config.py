@@ -30,7 +30,8 @@ def config_for(
     layers: dict[str, Record] = {}
     experts: dict[str, Record] = {}
     rest: list[str] = []
-    heads, named = heads_of(model), []
+    named: list[str] = []
+    heads = heads_of(model)
     for key, value in state.items():
         module, parameter = saving.holder(modules, key)
         if value.dim() == 3 and "expert" in key:

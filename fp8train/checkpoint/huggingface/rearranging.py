@@ -5,10 +5,11 @@ where each row goes. So quantized rows keep their bytes, and one expert is read 
 Results that are not made of whole rows are computed in high precision, when they are read.
 """
 
+import bisect
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -95,16 +96,9 @@ def _by_rows(
         results = replay(list(group.values()), numbers.__getitem__, _move_numbers)
     except (IndexError, RuntimeError):  # such as a cut through the columns
         raise _NotRows from None
-    bounds = torch.tensor(starts, device="cpu")
 
-    def matrix_of(key: str, index: Tensor, cols: int) -> rows.Matrix:
-        owners, counts = (torch.bucketize(index, bounds, right=True) - 1).unique_consecutive(
-            return_counts=True
-        )
-        pieces = [
-            _piece(matrices[owner], run - starts[owner], cols, latest)
-            for owner, run in zip(owners.tolist(), index.split(counts.tolist()), strict=True)
-        ]
+    def matrix_of(key: str, pairs: Tensor, cols: int) -> rows.Matrix:
+        pieces = [_piece(matrices[at], index, cols, latest) for at, index in _runs(pairs, starts)]
         if note and len(pieces) > 1 and (shared := rows.share_global_gain(dict(enumerate(pieces)))):
             note("requantized under one global scale, since the model joins its parts", key)
             pieces = [shared.get(place, piece) for place, piece in enumerate(pieces)]
@@ -112,17 +106,36 @@ def _by_rows(
 
     built: list[Entry] = []
     for (key, meta), pairs in zip(group.items(), results, strict=True):
-        transposed = not _is_rows(pairs)
-        pairs, shape = (
-            (pairs.mT, meta.mT.shape) if transposed and pairs.dim() > 1 else (pairs, meta.shape)
-        )
-        if not _is_rows(pairs) or pairs.dim() > 3 or pairs.shape[:-1] != shape[:-1]:
+        if pairs.dim() not in (2, 3):
             raise _NotRows
-        found = [matrix_of(key, one, shape[-1]) for one in torch.atleast_2d(pairs[..., 0] // 2)]
-        built.append(
-            rows.stack(found, transposed) if pairs.dim() == 3 else rows.stored(found[0], transposed)
-        )
+        transposed = pairs.shape[-1] != 2 or (pairs.shape[-2] == 2 and not _is_rows(pairs))
+        *leading, height, cols = (meta.mT if transposed else meta).shape
+        pairs = pairs.mT if transposed else pairs
+        if pairs.shape != (*leading, height, 2):
+            raise _NotRows
+        if leading:
+            built.append(rows.stack([matrix_of(key, one, cols) for one in pairs], transposed))
+        else:
+            built.append(rows.stored(matrix_of(key, pairs, cols), transposed))
     return built
+
+
+def _runs(pairs: Tensor, starts: list[int]) -> Iterator[tuple[int, slice | Tensor]]:
+    """For each run of rows from one matrix, its place in `starts`, and the rows within it."""
+    first, odd = divmod(int(pairs[0, 0]), 2)
+    stop = first + len(pairs)
+    if not odd and torch.equal(pairs.flatten(), torch.arange(2 * first, 2 * stop, device="cpu")):
+        for at in range(bisect.bisect(starts, first) - 1, bisect.bisect_left(starts, stop)):
+            yield at, slice(max(first - starts[at], 0), min(stop, starts[at + 1]) - starts[at])
+        return
+    if not _is_rows(pairs):
+        raise _NotRows
+    index = pairs[:, 0] // 2
+    owners = torch.bucketize(index, torch.tensor(starts, device="cpu"), right=True) - 1
+    owners, counts = owners.unique_consecutive(return_counts=True)
+    for at, run in zip(owners.tolist(), index.split(counts.tolist()), strict=True):
+        begin, in_order = int(run[0]) - starts[at], bool((run.diff() == 1).all())
+        yield at, slice(begin, begin + len(run)) if in_order else run - starts[at]
 
 
 def _matrices(entry: Entry) -> Sequence[rows.Matrix]:
@@ -158,12 +171,12 @@ def _move_numbers(call: Call, args: Any, kwargs: Any) -> Any:
     raise _NotRows
 
 
-def _piece(matrix: rows.Matrix, index: Tensor, cols: int, latest: Any) -> rows.Matrix:
-    if _size(matrix)[1] != cols:
+def _piece(matrix: Any, index: slice | Tensor, cols: int, latest: Any) -> rows.Matrix:
+    height, width = _size(matrix)
+    if width != cols:
         raise _NotRows
-    in_order = bool((index.diff() == 1).all())
-    if in_order and len(index) == _size(matrix)[0]:
+    if isinstance(index, slice) and index == slice(0, height):
         return matrix
-    whole: Any = matrix
-    whole = dataclasses.replace(whole, read=functools.partial(latest, matrix.read))
-    return rows.take(whole, slice(int(index[0]), int(index[-1]) + 1) if in_order else index)
+    return rows.take(
+        dataclasses.replace(matrix, read=functools.partial(latest, matrix.read)), index
+    )

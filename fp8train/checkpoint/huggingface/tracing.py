@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 @dataclass(eq=False)
@@ -38,11 +37,11 @@ class Traced(Tensor):
             if not results or not isinstance(results[0], Tensor):
                 return result
             # The caller may change its lists later, and mapping copies them.
-            arguments = tree_map_only(Traced, lambda one: one, (args, kwargs or {}))
+            inputs: dict[int, Traced] = {}
+            arguments = _map((args, kwargs or {}), lambda one: inputs.setdefault(id(one), one))
             call = Call(func, arguments, results[0].shape)
             traced = [one.as_subclass(Traced) for one in results]
-        inputs = (one.sources for one in tree_leaves(arguments) if isinstance(one, Traced))
-        sources = frozenset[str]().union(*inputs)
+        sources = frozenset[str]().union(*(one.sources for one in inputs.values()))
         for place, one in enumerate(traced):
             one.sources, one.call, one.place = sources, call, place if results is result else None
         return tuple(traced) if results is result else traced[0]
@@ -61,8 +60,17 @@ def replay(
 def _value(tensor: Traced, read: Any, run: Any, done: dict[Any, Any]) -> Tensor:
     step = tensor.call or tensor.sources
     if step not in done and isinstance(step, Call):
-        inputs = tree_map_only(Traced, lambda one: _value(one, read, run, done), step.arguments)
+        inputs = _map(step.arguments, lambda one: _value(one, read, run, done))
         done[step] = run(step, *inputs)
     elif step not in done:
         done[step] = read(*tensor.sources)
     return done[step] if tensor.place is None else done[step][tensor.place]
+
+
+def _map(value: Any, function: Callable[[Traced], Any]) -> Any:
+    """Several times faster than torch's pytree, which counts with thousands of experts."""
+    if type(value) in (tuple, list):
+        return type(value)([_map(one, function) for one in value])
+    if type(value) is dict:
+        return {key: _map(one, function) for key, one in value.items()}
+    return function(value) if isinstance(value, Traced) else value

@@ -106,6 +106,9 @@ def test_of_several_models_the_converted_one_is_taken(tmp_path):
     with pytest.raises(ValueError, match=r"several diffusers models \(average, unet\)"):
         export(parts, tmp_path / "model.safetensors", format="comfyui")
     parts["trained"] = torch.compile(model := converted(flux(), "current"))
+    export(parts, tmp_path / "still text", format="bf16")
+    assert (tmp_path / "still text" / "model.safetensors").exists()
+    del parts["text"]
     export(parts, tmp_path / "trained", format="bf16")
     assert_holds(tmp_path / "trained", model.state_dict())
     parts["unet"].save_config(tmp_path / "base")

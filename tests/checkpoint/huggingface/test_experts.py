@@ -13,10 +13,17 @@ from tests.checkpoint.helpers import SCHEMES, decode_layer, tokens, trained_llam
 from tests.checkpoint.huggingface import support
 from tests.checkpoint.huggingface.support import config_of, export
 from tests.checkpoint.huggingface.tiny_models import publish
-from tests.experts_support import mixture
-from tests.support import assert_close, assert_same_bits, assert_same_state, relative_error
+from tests.experts_support import mixture, results, routed
+from tests.support import (
+    BACKENDS,
+    assert_close,
+    assert_same_bits,
+    assert_same_state,
+    relative_error,
+)
 
 MLP, MOE = "model.layers.0.mlp", "model.layers.0.block_sparse_moe"
+ONE = {"num_hidden_layers": 1}
 
 
 def small(family="qwen3_moe", width=128):
@@ -48,8 +55,8 @@ def test_each_expert_is_written_as_it_was_trained_and_comes_back_frozen(scheme, 
             assert_same_bits(found, expected)
     assert ignores(out, f"{MLP}.gate") and not ignores(out, f"{MLP}.experts.0.up_proj")
     checkpoint.load(frozen := small(), out, frozen=True)
-    routed = torch.randn(6, 128), torch.tensor([[0, 2], [1, 0]]).repeat(3, 1), torch.rand(6, 2)
-    assert_same_bits(frozen.get_submodule(f"{MLP}.experts")(*routed), experts(*routed))
+    inputs = torch.randn(6, 128), torch.tensor([[0, 2], [1, 0]]).repeat(3, 1), torch.rand(6, 2)
+    assert_same_bits(frozen.get_submodule(f"{MLP}.experts")(*inputs), experts(*inputs))
     export(out, tmp_path / "again")
     assert_same_state(load_file(tmp_path / "again/model.safetensors"), tensors)
 
@@ -192,3 +199,20 @@ def test_nvfp4_gate_and_up_with_scales_of_their_own_are_exact_unless_frozen(tmp_
     # Only the block scales are rounded again, to E4M3.
     found = checkpoint.load_dequantized(tmp_path / "m.safetensors")[key]
     assert 0 < relative_error(found, expected[key]) < 2**-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("static_inputs", [False, True])
+def test_triton_runs_per_tensor_inputs_on_experts_that_were_given_row_scales(
+    static_inputs, tmp_path
+):
+    tensor = support.compressed(strategy="tensor")
+    publish(mixture(experts=2, **ONE), folder := tmp_path / "fp8", support.per_tensor, tensor)
+    found = []
+    for backend, device in BACKENDS.items():
+        convert(model := mixture(experts=2, **ONE).to(device), "current", backend=backend)
+        checkpoint.load(model, folder, frozen=True, static_inputs=static_inputs)
+        x, ids, weights, grad = (one.to(device) for one in routed(20, experts=2, choices=1))
+        found.append(results(model.get_submodule(f"{MLP}.experts"), x, ids, weights, grad))
+    for name, expected in found[0].items():
+        assert relative_error(found[-1][name].cpu(), expected.cpu()) < 0.01

@@ -332,14 +332,14 @@ def test_import_does_not_overwrite_the_config_of_its_source(tmp_path):
 
 
 def test_a_quantized_head_is_named_or_written_in_high_precision(tmp_path):
-    model = trained_llama("blockwise", llama(tie_word_embeddings=False), include="lm_head")
+    model = trained_llama("rowwise", llama(tie_word_embeddings=False), include="lm_head")
     assert export(model, tmp_path / "a") == []
     assert config_of(tmp_path / "a")["config_groups"]["group_0"]["targets"] == ["Linear", "lm_head"]
-    assert export(model, tmp_path / "b", format="deepseek") == [
-        "lm_head: written in high precision, since vLLM quantizes no output head in this format"
+    assert export(model, tmp_path / "b", recipe="blockwise") == [
+        "lm_head: written in high precision, since vLLM loads no output head in blocks"
     ]
     for name in "ab":
-        assert_serves(tmp_path / name, model, "blockwise")
+        assert_serves(tmp_path / name, model, "rowwise")
 
 
 def test_a_file_with_adapters_is_refused(tmp_path):
