@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fp8train import old_pickles
 from fp8train.conversion.convert import convert, revert
 from fp8train.distributed.attach import attach, update_scales
+from fp8train.modules.caching import cached_weights
 from fp8train.modules.fused import Fp8NormLinear, Fp8SwiGLU
 from fp8train.modules.grouped import Fp8GroupedLinear
 from fp8train.modules.linear import Fp8Linear
@@ -32,6 +33,7 @@ __all__ = [
     "Fp8NormLinear",
     "Fp8SwiGLU",
     "attach",
+    "cached_weights",
     "checkpoint",
     "convert",
     "fp8_state_dict",

@@ -10,6 +10,7 @@ from fp8train.scaling.scaled_module import ScaledModule
 class _TorchSharding:
     is_sharded = staticmethod(fsdp_internals.is_managed)
     shards = staticmethod(fsdp_internals.shards)
+    sharded_parameters = staticmethod(fsdp_internals.sharded_parameters)
     linear = staticmethod(tensor_parallel.linear)
     local_groups = staticmethod(expert_parallel.local_groups)
     after_local_step = staticmethod(fsdp.after_local_step)

@@ -71,6 +71,14 @@ class ShardedWeight:
         return id(parameter), parameter._version, self.layer.training
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], None]:
+        cache, training = self.caster.cache, self.layer.training
+        parts = self._quantized() if cache is None else cache.once((training,), self._quantized)
+        if self.needs_amax:
+            self._gathered_in_eval, self.cast_for_training = not training, training
+        return parts, None
+
+    def _quantized(self) -> tuple[Tensor, ...]:
+        """This rank's codes and scales, as they travel."""
         param, scheme, training = self.param, self.scheme, self.layer.training
         rows, cols = param.padded_shard_shape
         # A further block holds the global amax, so that every rank's cast picks the gain, and
@@ -88,9 +96,8 @@ class ShardedWeight:
                 refresh([weight for weight in self.cohort if weight.group is self.group])
             assert self.amax is not None
             staged[rows:].copy_(self.amax)
-            self._gathered_in_eval, self.cast_for_training = not training, training
         self.caster.move(staged.device)
-        q = self.caster.cast(staged, True, False, training).rowwise
+        q = self.caster.cast(staged, True, False, training, fresh=True).rowwise
         assert q is not None
 
         parts = [q.data[:rows].view(torch.uint8)]
@@ -101,7 +108,7 @@ class ShardedWeight:
         else:
             squares = q.compact_scales().view(torch.uint8)[: rows : scheme.block_rows]
             parts += [squares.contiguous(), q.global_gain]
-        return tuple(parts), None
+        return tuple(parts)
 
     def fsdp_post_all_gather(
         self, parts: Sequence[Tensor], metadata: None, dtype: torch.dtype, *, out: Any = None

@@ -48,7 +48,8 @@ class Fp8Module(ScaledModule):
     """A module whose weights run on quantized GEMMs.
 
     A subclass says what its weights are, in `_weights_of`. Each gets three casters in `_casters`,
-    from `_configure` until `_unconfigure`. Its forward starts with `_begin_call`.
+    from `_configure` until `_unconfigure`. Its forward starts with `_begin_call`, and gives each
+    weight's caster the parameter or a view of it, which is all that `cached_weights` needs.
     """
 
     _plain_class: type  # what `revert` makes of it; an instance has its own if it was converted
@@ -135,15 +136,19 @@ class Fp8Module(ScaledModule):
         return compute_device(parameter)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Fp8Module":
+        self._forget_casts()
         super()._apply(fn, recurse)
         self._move_state(self._device())
         return self
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._forget_casts()
+        super()._load_from_state_dict(*args, **kwargs)
+
     def train(self, mode: bool = True) -> "Fp8Module":
         """As `nn.Module.train`. In eval mode each tensor scales from itself."""
         if mode != self.training:
-            for caster in self._casters.values():
-                caster.forget()
+            self._forget_casts()
         return super().train(mode)
 
     def __getstate__(self) -> dict[str, Any]:

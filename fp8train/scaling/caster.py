@@ -1,5 +1,6 @@
 """Quantizing one operand of a layer, step after step."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from fp8train.kernels.interface import Cast, Delayed, Producer, as_matrix
 from fp8train.pickling import pickled_as
 from fp8train.recipes import Recipe
 from fp8train.scaling import shared_casts
+from fp8train.scaling.weight_cache import WeightCache, is_inference_cast
+from fp8train.scaling.memos import Memo, is_recorded, sums_of
 from fp8train.scaling.slots import first_count, new_counter, new_slot
 
 # Sees each recorded training-mode cast: its input, any producer, its result and the frozen gains.
@@ -38,31 +41,6 @@ class Clock:
 clock = Clock()
 
 
-@dataclass
-class _Memo:
-    """A cast that may serve again while its source is the same, unedited tensor."""
-
-    source: "weakref.ref[Tensor]"
-    stamp: tuple[int, ...]
-    cast: Cast
-    uses: int = 0
-    sums: Tensor | None = None  # of the rows and columns that were cast
-
-    def serves(
-        self, source: Tensor, stamp: tuple[int, ...], rowwise: bool, columnwise: bool
-    ) -> bool:
-        return (
-            self.source() is source
-            and self.stamp == stamp
-            and (self.cast.rowwise is not None or not rowwise)
-            and (self.cast.columnwise is not None or not columnwise)
-        )
-
-
-def _sums(x: Tensor) -> Tensor:
-    return torch.cat([x.detach().sum(dim, dtype=torch.float32).flatten() for dim in (-1, -2)])
-
-
 def _moved(tensor: Tensor, device: torch.device, initial: int) -> Tensor:
     """A tensor on meta has no values to copy, so it starts again from `initial`."""
     return torch.full_like(tensor, initial, device=device) if tensor.is_meta else tensor.to(device)
@@ -78,12 +56,13 @@ class Caster:
 
     # Of this process only: a copy starts again from these.
     observer: Observer | None = None
+    cache: WeightCache | None = None  # within `cached_weights`
     backward_passes = 0  # since the last step
     _first_step = 0  # the clock's steps at the first of those passes
     _last_pass = -1
     _calls = 0  # of `cast_cached`, in this step
     _usual_calls = 0  # in the last step that had any
-    _memo: _Memo | None = None
+    _memo: Memo | None = None
 
     def __init__(
         self, recipe: Recipe, role: str, backend: str, device: torch.device, stream: int = 0
@@ -121,8 +100,17 @@ class Caster:
         column_sum: torch.dtype | None = None,
         producer: Producer | None = None,
         after: Tensor | None = None,
+        fresh: bool = False,
     ) -> Cast:
-        """Quantize the directions asked for. Outside training, `x` scales from itself."""
+        """Quantize the directions asked for. Outside training, `x` scales from itself.
+
+        Within `cached_weights` a weight's earlier cast may serve, unless a `fresh` one is asked for.
+        """
+        if self.cache is not None and not fresh and is_inference_cast(record, after):
+            request = rowwise, columnwise, training
+            return self.cache.cast(
+                x, request, functools.partial(self.cast, x, *request, fresh=True)
+            )
         slot, delayed = self.slot, None
         if training and slot is not None:
             delayed = Delayed(slot.gain, slot.pending if record else None, self.window)
@@ -157,7 +145,7 @@ class Caster:
         casts, stamp = shared_casts.current(), (source._version, x.data_ptr(), training)
         memo = None if casts is None else casts.pop(self, None)
         if memo is None or not memo.serves(source, stamp, rowwise, columnwise):
-            memo = _Memo(weakref.ref(source), stamp, self.cast(x, rowwise, columnwise, training))
+            memo = Memo(weakref.ref(source), stamp, self.cast(x, rowwise, columnwise, training))
         memo.uses += 1
         if casts is not None and memo.uses < self.members:
             casts[self] = memo
@@ -178,26 +166,29 @@ class Caster:
         step has more calls than the last, the weight may be changing with no optimizer, so its
         sums are compared too.
         """
-        traced = dispatch.is_traced(x) or source.is_inference()
-        # A CUDA graph must hold the weight's cast, or its replays would read an old one.
-        if traced or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        kept = self.cache is not None and not torch.is_grad_enabled()  # by `cast`
+        if kept or is_recorded(x) or source.is_inference():
             return cast(x, rowwise, columnwise, training)
         memo, stamp = self._memo, (source._version, x.data_ptr(), training, clock.steps)
         self._calls += 1
-        sums = _sums(x) if self._calls > self._usual_calls else None
+        sums = sums_of(x) if self._calls > self._usual_calls else None
         if (
             memo is None
             or not memo.serves(source, stamp, rowwise, columnwise)
             or (sums is not None and (memo.sums is None or not torch.equal(sums, memo.sums)))
         ):
             made = cast(x, rowwise, columnwise, training)
-            memo = self._memo = _Memo(weakref.ref(source), stamp, made, sums=sums)
+            memo = self._memo = Memo(weakref.ref(source), stamp, made, sums=sums)
         return memo.cast
 
     def forget(self) -> None:
         self._memo = None
+        if self.cache is not None:
+            self.cache.drop()
 
     def end_step(self) -> None:
+        if self.cache is not None:
+            self.cache.discard()
         self._usual_calls = self._calls or self._usual_calls
         self._memo, self._calls, self.backward_passes = None, 0, 0
 

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from fp8train.formats.grouped import Groups, even_groups
-from fp8train.kernels import dispatch, grouped_dispatch
+from fp8train.kernels import grouped_dispatch
 from fp8train.kernels.interface import Delayed, GroupedCast, Producer
 from fp8train.pickling import pickled_as
 from fp8train.recipes import Recipe
 from fp8train.scaling.caster import Caster
+from fp8train.scaling.memos import is_recorded
 from fp8train.scaling.slots import new_slot
+from fp8train.scaling.weight_cache import is_inference_cast
 
 
 @pickled_as("GroupedCaster")
@@ -87,8 +89,17 @@ class GroupedCaster(Caster):
         record: bool = True,
         after: Tensor | None = None,
         routed: Groups | None = None,
+        fresh: bool = False,
     ) -> GroupedCast:
         """`cast_rows` of `[groups, out, in]`. If each is stored transposed, the copies swap."""
+        if self.cache is not None and not fresh and is_inference_cast(record, after):
+            request = rowwise, columnwise, training
+            make = functools.partial(
+                self.cast_weights, weights, *request, routed=routed, fresh=True
+            )
+            cast = self.cache.cast(weights, request, make)
+            self.record(cast, routed)  # other experts may be idle than when it was made
+            return cast
         flipped = is_flipped(weights)
         if flipped:
             weights, rowwise, columnwise = weights.mT, columnwise, rowwise
@@ -126,8 +137,7 @@ def is_flipped(weights: Tensor) -> bool:
 def groups_of(weights: Tensor) -> Groups:
     """The groups of stacked matrices. They are made once, unless a graph must hold their making."""
     number, height = weights.shape[:2]
-    traced = dispatch.is_traced(weights)
-    if traced or (weights.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_recorded(weights):
         return even_groups(number, height, weights.device)
     return _remembered_groups(number, height, weights.device)
 

@@ -18,6 +18,9 @@ class Sharding(Protocol):
     def shards(self, model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
         """Each module, name and sharded parameter, even while the module shows a gathered one."""
 
+    def sharded_parameters(self, model: nn.Module) -> Iterator[Any]:
+        """FSDP2's records. Each has its `places` and its current sharded `parameter`."""
+
     def linear(self, layer: Any, input: Any, weight: Any, bias: Any) -> Tensor:
         """The module's product on DTensors."""
 
@@ -46,6 +49,10 @@ class ScaledModule(nn.Module):
     def _device(self) -> torch.device:
         """Where the module computes, as far as its parameters tell."""
         raise NotImplementedError
+
+    def _forget_casts(self) -> None:
+        for caster in self._casters.values():
+            caster.forget()
 
     def _move_state(self, device: torch.device) -> None:
         for caster in self._casters.values():

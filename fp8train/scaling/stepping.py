@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 from fp8train.dtensors import world_size
 from fp8train.kernels import backends
 from fp8train.kernels.interface import Slot
-from fp8train.scaling import ownership, registry, tracing
+from fp8train.scaling import weight_cache, ownership, registry, tracing
 from fp8train.scaling.caster import Caster, clock
 from fp8train.scaling.scaled_module import ScaledModule, casters_of
 
@@ -104,12 +104,14 @@ def _end_steps(optimizers: list[Optimizer]) -> None:
 @torch._disable_dynamo
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     with registry.lock:
+        weight_cache.before_step()
         ownership.examine(optimizer)
 
 
 @torch._disable_dynamo
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     clock.steps += 1
+    weight_cache.after_step()
     after_backward(_end_steps, optimizer)
 
 
