@@ -16,9 +16,9 @@ from fp8train.kernels.interface import Cast, Delayed, Producer, as_matrix
 from fp8train.pickling import pickled_as
 from fp8train.recipes import Recipe
 from fp8train.scaling import shared_casts
-from fp8train.scaling.weight_cache import WeightCache, is_inference_cast
 from fp8train.scaling.memos import Memo, is_recorded, sums_of
 from fp8train.scaling.slots import first_count, new_counter, new_slot
+from fp8train.scaling.weight_cache import WeightCache, is_inference_cast
 
 # Sees each recorded training-mode cast: its input, any producer, its result and the frozen gains.
 Observer = Callable[[Tensor, Producer | None, Any, Delayed | None], None]
@@ -104,7 +104,7 @@ class Caster:
     ) -> Cast:
         """Quantize the directions asked for. Outside training, `x` scales from itself.
 
-        Within `cached_weights` a weight's earlier cast may serve, unless a `fresh` one is asked for.
+        Within `cached_weights` a weight's earlier cast may serve, unless `fresh` is set.
         """
         if self.cache is not None and not fresh and is_inference_cast(record, after):
             request = rowwise, columnwise, training

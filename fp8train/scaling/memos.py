@@ -32,7 +32,7 @@ class Memo:
 
 
 def is_recorded(x: Tensor) -> bool:
-    """By a tracer or a CUDA graph. That must hold the cast, or its replays would read an old one."""
+    """By a tracer or a CUDA graph. That must hold the cast, or replays would read an old one."""
     return dispatch.is_traced(x) or (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 

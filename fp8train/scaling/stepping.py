@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 from fp8train.dtensors import world_size
 from fp8train.kernels import backends
 from fp8train.kernels.interface import Slot
-from fp8train.scaling import weight_cache, ownership, registry, tracing
+from fp8train.scaling import ownership, registry, tracing, weight_cache
 from fp8train.scaling.caster import Caster, clock
 from fp8train.scaling.scaled_module import ScaledModule, casters_of
 

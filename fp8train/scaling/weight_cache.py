@@ -57,7 +57,7 @@ class WeightCache:
                 _disable_side_effect_safety_checks_for_current_subtracer as unchecked,
             )
 
-            # Checkpointing refuses side effects, which backward would skip. This call has no backward.
+            # Checkpointing refuses side effects, for the sake of a backward. This call has none.
             return unchecked(self._in_graph, request, make)
         if is_recorded(x) or x.data_ptr() != local_part(shown).data_ptr():
             return make()
@@ -123,7 +123,7 @@ _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_inference_cast(record: bool, after: Tensor | None) -> bool:
-    """Whether a forward pass without gradients asks. A backward pass gives its gradient as `after`."""
+    """Whether a forward pass without gradients asks. Only a backward pass gives `after`."""
     return record and after is None and not torch.is_grad_enabled()
 
 

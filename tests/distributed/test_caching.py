@@ -70,9 +70,13 @@ def test_no_bit_changes_and_each_weight_is_cast_once(sharding):
     staged = mock.patch.object(
         ShardedWeight, "_quantized", autospec=True, side_effect=ShardedWeight._quantized
     )
-    with counted_casts(model) as casts, staged as shards, count_all_reduces() as all_reduces:
-        with cached_weights(model.eval()):
-            generate(model, 3)
+    with (
+        counted_casts(model) as casts,
+        staged as shards,
+        count_all_reduces() as all_reduces,
+        cached_weights(model.eval()),
+    ):
+        generate(model, 3)
     if sharding == "fp8 gather":
         assert (shards.call_count, all_reduces.call_count, casts) == (7, 1, {})
     else:
@@ -83,7 +87,7 @@ def test_no_bit_changes_and_each_weight_is_cast_once(sharding):
 def test_a_write_to_a_shard_or_to_the_gathered_weight_raises():
     model = shard(converted("rowwise")).eval()
     for layer in (model.blocks[0].mlp.up_proj, model.stem):  # the root's unit stays gathered
-        with pytest.raises(RuntimeError, match="1 weights.*unseen"), cached_weights(model):
+        with pytest.raises(RuntimeError, match=r"1 weights.*unseen"), cached_weights(model):
             generate(model, 1)
             layer.weight.data.neg_()
     with pytest.warns(UserWarning, match="outside the given one"), cached_weights(model.stem):

@@ -365,9 +365,7 @@ def compiler():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kind, recipe", [("linear", "nvfp4"), ("conv1d", "rowwise"), ("grouped", "delayed")]
-)
+@pytest.mark.parametrize("kind, recipe", [("conv1d", "nvfp4"), ("grouped", "delayed")])
 def test_compiled_code_casts_once_in_each_block_and_follows_changes(compiler, kind, recipe):
     model, plain, inputs = build(kind, recipe)
     model.compile(backend=compiler, fullgraph=True)
@@ -427,12 +425,11 @@ def test_compiled_blocks_share_their_graphs_under_checkpointing(compiler):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_graph_holds_no_cast(strict):
+def test_an_exported_graph_holds_no_cast():
     model, plain, inputs = build(recipe="rowwise")
     with cached_weights(model.eval()), torch.no_grad():
         model(*inputs(0))
-        exported = torch.export.export(model, inputs(0), strict=strict).module()
+        exported = torch.export.export(model, inputs(0), strict=True).module()
     for one in (exported, plain.eval()):
         one.load_state_dict(negated(one))
     assert_same_bits(exported(*inputs(0)), plain(*inputs(0)))

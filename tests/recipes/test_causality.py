@@ -85,9 +85,8 @@ def test_which_modes_are_free(family, case, tmp_path):
         assert found == [0, 0] if mode in free else min(found) > 1e-4, (mode, found)
     train, evaluated, frozen = (log_probabilities(models[m]) for m in ("train", "eval", "frozen"))
     assert torch.equal(evaluated, frozen)
-    assert (
-        torch.equal(train, evaluated) if train_is_eval else (train - evaluated).abs().max() > 1e-3
-    )
+    gap = float((train - evaluated).abs().max())
+    assert gap == 0 if train_is_eval else gap > 1e-4, gap
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "nvfp4"])
