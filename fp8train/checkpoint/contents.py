@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -24,6 +24,8 @@ SHARD_SIZE = 2_000_000_000
 # The most bytes that are moved to a device at once.
 BATCH_SIZE = SHARD_SIZE // 8
 
+Note = Callable[[str, str], None]  # reports what happened, and to which tensor
+
 
 @dataclass(frozen=True)
 class Plain:
@@ -37,6 +39,19 @@ class Plain:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @staticmethod
+    def of_parts(
+        dtype: torch.dtype, shape: tuple[int, ...], part: Callable[[int], Tensor]
+    ) -> "Plain":
+        def read() -> Tensor:
+            first = part(0)
+            whole = first.new_empty(shape)
+            for index in range(len(whole)):
+                whole[index] = part(index) if index else first
+            return whole
+
+        return Plain(dtype, shape, read, part)
 
     def to(self, dtype: torch.dtype) -> "Plain":
         own = self.part
@@ -113,14 +128,7 @@ class Stack(Quantized):
         def part(index: int) -> Tensor:
             return self.member(index).unquantized(dtype, master=master).read()
 
-        def read() -> Tensor:
-            first = part(0)
-            whole = first.new_empty(self.shape)
-            for index in range(len(whole)):
-                whole[index] = part(index) if index else first
-            return whole
-
-        return Plain(dtype, self.shape, read, part)
+        return Plain.of_parts(dtype, self.shape, part)
 
 
 Entry = Plain | Quantized
@@ -195,6 +203,13 @@ class Contents:
             if f"{name}.".startswith(prefix)
         }
         return dataclasses.replace(self, entries=entries, tied=tied, versions=versions)
+
+    def without(self, keys: Container[str]) -> "Contents":
+        """Less these keys, except for an entry that another key is tied to."""
+        tied = {alias: key for alias, key in self.tied.items() if alias not in keys}
+        needed = set(tied.values())
+        entries = {k: v for k, v in self.entries.items() if k not in keys or k in needed}
+        return dataclasses.replace(self, entries=entries, tied=tied)
 
     def prefix_for(self, wanted: Sequence[str]) -> str:
         """The prefix, such as a LightningModule's "model.", under which most of `wanted` lie."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8train.checkpoint import saving
+from fp8train.checkpoint import rows, saving
 from fp8train.checkpoint.contents import (
     BATCH_SIZE,
     Contents,
@@ -44,6 +44,8 @@ def weights_to_freeze(
     found = {key: entry for key, entry in entries.items() if isinstance(entry, Quantized)}
     if not found:
         raise ValueError(f"{contents.origin} has no quantized layer to freeze")
+    found = {key: _oriented(entry, *saving.holder(modules, key)) for key, entry in found.items()}
+    found = rows.stacks_alike(found)
     for key in found:
         _check_module(contents, key, found, *saving.holder(modules, key))
     if static_inputs and not any(_static_inputs(entry.record) for entry in found.values()):
@@ -52,6 +54,14 @@ def weights_to_freeze(
             "scaling"
         )
     return found
+
+
+def _oriented(entry: Any, module: Any, parameter: str) -> Quantized:
+    """Where scales are square, only the module says which side of a weight has its inputs."""
+    weights = {weight.parameter: weight.transposed for weight in weights_of(module)}
+    swapped = weights.get(parameter, entry.record.transposed) != entry.record.transposed
+    square = entry.record.scheme.kind in ("tensor", "block")
+    return rows.reoriented(entry) if swapped and square else entry
 
 
 def _check_module(
@@ -73,8 +83,13 @@ def _check_module(
     if any(map(is_dtensor, module.parameters())):
         raise ValueError(f"{where} belongs to a sharded layer; load without frozen=True")
     weight = weights[parameter]
-    if (weight.stored_shape, weight.transposed) != (record.stored_shape, record.transposed):
+    if weight.stored_shape != record.stored_shape:
         raise contents.misfit(key, record.stored_shape, weight.stored_shape)
+    if weight.transposed != record.transposed:
+        raise ValueError(
+            f"{where} has its scales along the other side of the matrix than the model multiplies; "
+            "load without frozen=True"
+        )
     for sibling in (key.removesuffix(parameter) + name for name in weights):
         other = found[sibling].record if sibling in found else None
         if other is None or (other.scheme, other.recipe) != (record.scheme, record.recipe):

@@ -1,6 +1,5 @@
 import json
 import os
-import warnings
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrai
 from fp8train import checkpoint, convert, fp8_state_dict, quantize
 from fp8train.checkpoint.importing import import_checkpoint
 from tests.checkpoint.helpers import decode_layer, llama, tokens, trained_llama
+from tests.checkpoint.huggingface.support import config_of, export
 from tests.support import RECIPES, assert_close, assert_same_bits, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer")
@@ -18,18 +18,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer")
 ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
 # A loader rounds a scale, and then its product, to bf16.
 TWO_BF16_ROUNDINGS = 2 * 2**-8
-
-
-def export(*args, **options):
-    """Export, and return what was reported."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        checkpoint.export(*args, **options)
-    return [text for warning in caught if "tokenizer" not in (text := str(warning.message))]
-
-
-def config_of(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
 def assert_serves(folder, model, recipe, loader=AutoModelForCausalLM):
@@ -216,17 +204,10 @@ def gpt2():
     return GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2))
 
 
-def experts():
-    from transformers import MixtralConfig, MixtralForCausalLM
-
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-    return MixtralForCausalLM(MixtralConfig(**sizes, vocab_size=64, num_attention_heads=8))
-
-
 def adapted():
     from peft import LoraConfig, get_peft_model
 
-    return get_peft_model(llama(), LoraConfig(target_modules=["q_proj"]))
+    return get_peft_model(llama(), LoraConfig(target_modules=["q_proj"], use_dora=True))
 
 
 def ragged():
@@ -237,12 +218,11 @@ def ragged():
     ("build", "recipe", "format", "message"),
     [
         (gpt2, "delayed", "compressed-tensors", "this is a Conv1D; use --format bf16"),
-        (experts, "rowwise", "compressed-tensors", "stacked experts.*use --format bf16"),
-        (adapted, "rowwise", "compressed-tensors", "merge its adapters first"),
+        (adapted, "rowwise", "compressed-tensors", r"call merge_and_unload\(\) first"),
         (ragged, "blockwise", "compressed-tensors", "200 inputs .* 128 .*--recipe rowwise"),
         (ragged, "mxfp8", "compressed-tensors", "200 inputs .* 32 .*--recipe rowwise"),
         (ragged, "nvfp4", "compressed-tensors", "200 inputs .* 16 .*--recipe rowwise"),
-        (ragged, "blockwise", "deepseek", "200 outputs .*use --format compressed-tensors"),
+        (ragged, "blockwise", "deepseek", "200 inputs .* 128 .*--recipe rowwise"),
         (llama, "delayed", "deepseek", "scheme is tensor; use .*--recipe blockwise"),
         (llama, "delayed", "gguf", "choose from compressed-tensors, deepseek, bf16"),
     ],
@@ -258,7 +238,6 @@ def test_what_a_loader_would_get_wrong_is_refused(build, recipe, format, message
     ("build", "recipe", "options"),
     [
         (gpt2, "delayed", {"format": "bf16"}),
-        (experts, "rowwise", {"format": "bf16"}),
         (ragged, "blockwise", {"recipe": "rowwise"}),
     ],
 )
