@@ -103,14 +103,14 @@ class WeightCache:
         return all(torch.equal(sums_of(one).to(sums.device), sums) for one, sums in pairs)
 
     def _current_mark(self) -> tuple[Any, ...]:
-        """A reference to the storage tells it from a later one at the same address."""
+        """A reference to the storage tells it from a later one at the same address.
+
+        A DTensor's version is the same on all ranks, so they agree on when to reduce an amax.
+        """
         local = local_part(self._source())
-        place = weakref.ref(local.untyped_storage()), local.data_ptr(), local.stride()
-        return *place, _version(local), _version(self._dtensor)
-
-
-def _version(tensor: Tensor | None) -> int:
-    return 0 if tensor is None or tensor.is_inference() else tensor._version
+        edited = local if self._dtensor is None else self._dtensor
+        version = 0 if edited.is_inference() else edited._version
+        return weakref.ref(local.untyped_storage()), local.data_ptr(), local.stride(), version
 
 
 def _is_exporting() -> bool:
