@@ -1,26 +1,19 @@
 """`FP8Callback`: converts a LightningModule and looks after its scale state."""
 
-import inspect
-import os
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch.optim import Optimizer
 
 from fp8train.callback import state
+from fp8train.callback.base import CallbackBase
 from fp8train.callback.lightning.health import HealthLog
 from fp8train.callback.lightning.strategy import StrategyHooks
-from fp8train.config_files import check_keys, read_config
-from fp8train.conversion.convert import convert_with
-from fp8train.conversion.options import ConversionOptions, Patterns, check_count, check_flag
-from fp8train.conversion.report import ConversionReport
-from fp8train.distributed.attach import Attachment, attach
-from fp8train.recipes import RecipeLike
+from fp8train.conversion.options import ConversionOptions
 
 
-class FP8Callback(pl.Callback):
+class FP8Callback(CallbackBase, pl.Callback):
     """Train a LightningModule in FP8.
 
     It converts the module after `configure_model`, keeps scales equal across ranks, and puts
@@ -44,42 +37,9 @@ class FP8Callback(pl.Callback):
         >>> trainer = lightning.Trainer(callbacks=[fp8train.FP8Callback("rowwise")], logger=False)
     """
 
-    def __init__(
-        self,
-        recipe: RecipeLike = "delayed",
-        *,
-        include: Patterns = None,
-        exclude: Patterns = None,
-        overrides: Mapping[str, RecipeLike] | None = None,
-        min_features: int = 0,
-        backend: str = "auto",
-        fuse: bool = False,
-        tokens: int | None = None,
-        save_fp8: bool = True,
-        health_every: int = 0,
-    ) -> None:
-        for name, patterns in (("include", include), ("exclude", exclude)):
-            if isinstance(patterns, Mapping):  # in a config file, a slip for `overrides`
-                raise TypeError(f"{name} takes a glob pattern or a list of them, got {patterns!r}")
-        self._options = ConversionOptions(
-            recipe, include or None, exclude or None, overrides, min_features, backend, fuse, tokens
-        )
-        self._save_fp8 = check_flag("save_fp8", save_fp8)
-        self._health_every = check_count("health_every", health_every, least=0)
-        self.report: ConversionReport | None = None
-        self._module: pl.LightningModule | None = None  # set once it is converted
-        self._waiting_state: Mapping[str, Any] | None = None
-        self._attached: dict[Optimizer, Attachment] = {}
-        self._health: HealthLog | None = None
-
-    @classmethod
-    def from_config(
-        cls, path_or_mapping: str | os.PathLike[str] | Mapping[str, Any]
-    ) -> "FP8Callback":
-        """From a YAML or JSON file, or a mapping, whose keys are this class's arguments."""
-        options = read_config(path_or_mapping)
-        check_keys(options, inspect.signature(cls).parameters)
-        return cls(**options)
+    _module: pl.LightningModule | None = None  # set once it is converted
+    _waiting_state: Mapping[str, Any] | None = None
+    _health: HealthLog | None = None
 
     @property
     def state_key(self) -> str:
@@ -94,10 +54,8 @@ class FP8Callback(pl.Callback):
 
     def _convert(self, trainer: pl.Trainer) -> None:
         module, waiting, self._waiting_state = trainer.lightning_module, self._waiting_state, None
-        previous, self.report = self.report, convert_with(module, self._options)
+        self._convert_model(module, speaks=trainer.is_global_zero)
         self._module = module
-        if trainer.is_global_zero and str(self.report) != str(previous):
-            print(self.report, flush=True)
         if waiting is not None:
             self.load_state_dict(waiting)
 
@@ -109,10 +67,7 @@ class FP8Callback(pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         # The tuner, and callbacks that swap optimizers, replace them after the fit has begun.
-        if list(self._attached) != trainer.optimizers:
-            self._detach()
-            for optimizer in trainer.optimizers:
-                self._attached[optimizer] = attach(pl_module, optimizer)
+        self._attach(pl_module, trainer.optimizers)
 
     def on_train_batch_end(
         self,
@@ -138,13 +93,6 @@ class FP8Callback(pl.Callback):
         health, self._health = self._health, None
         if health is not None:
             health.close()
-
-    def _detach(self) -> None:
-        while self._attached:
-            self._attached.popitem()[1].remove()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_attached": {}, "_health": None}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved)
