@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 
+from fp8train.cli import train_help
 from fp8train.demo import config
 
 
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--force", action="store_true", help="replace a run that is in out=")
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.epilog = "keys and their defaults:\n" + config.describe_defaults()
+    parser.epilog = train_help.epilog()
 
 
 def run(args: argparse.Namespace) -> int:

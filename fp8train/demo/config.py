@@ -118,10 +118,6 @@ def _parse(key: str, text: str) -> Any:
     return text if pattern or key in ("out", "data.path") else parse_value(key, text, _COUNTS)
 
 
-def describe_defaults() -> str:
-    return "".join(f"  {line}\n" for line in Config().to_yaml().splitlines())
-
-
 def _set(values: dict[str, Any], key: str, value: Any) -> None:
     """Only the first dot nests: the keys of `overrides` are patterns with dots of their own."""
     section, dot, rest = key.partition(".")
