@@ -15,7 +15,7 @@ def test_help_and_version(capsys):
     assert main([]) == main(["--version"]) == main(["train", "--help"]) == 0
     out = capsys.readouterr().out
     assert "train a small language model" in out and f"fp8train {__version__}\n" in out
-    assert "  steps: 400\n" in out
+    assert "  steps=400 " in out
 
 
 @pytest.mark.parametrize(
