@@ -38,7 +38,8 @@ def load_dequantized(path: PathLike, dtype: torch.dtype = torch.float32) -> dict
         dtype: The dtype of the weights that were quantized. Other tensors keep their own.
 
     Returns:
-        A state dict for `load_state_dict`. Tied keys share one tensor.
+        A state dict under the file's own keys. Tied keys share one tensor. For a Hugging Face
+        folder these are the names on disk, which only `load` and transformers convert.
 
     Raises:
         FileNotFoundError: There is no such file.

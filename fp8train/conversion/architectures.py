@@ -72,9 +72,11 @@ def joined_by_servers(widths: Mapping[str, int]) -> Iterator[tuple[list[str], bo
         if child not in _LATER_LAYERS and not child.isdigit():
             alike[parent, width].append(name)
     for names in alike.values():
-        if all(name.rpartition(".")[2] in known for name in names):
-            groups = [found for _, of, found in sibling_groups(names) if of.joined_by_servers]
-            yield from ((found, True) for found in groups if len(found) > 1)
+        groups = [(of, found) for _, of, found in sibling_groups(names) if len(found) > 1]
+        # A name without its partners, such as a `gate_proj` beside q, k and v, may mean anything.
+        stray = groups and sum(len(found) for _, found in groups) < len(names)
+        if not stray and all(name.rpartition(".")[2] in known for name in names):
+            yield from ((found, True) for of, found in groups if of.joined_by_servers)
         elif len(names) > 1:
             yield names, False
 

@@ -14,7 +14,10 @@ from fp8train.checkpoint.contents import Contents, Entry, Plain, Quantized
 from fp8train.checkpoint.huggingface import folder, names
 from fp8train.checkpoint.notes import Notes
 from fp8train.checkpoint.storage.safetensors_io import F4
+from fp8train.conversion.converters import weights_of
 from fp8train.modules.frozen_base import FrozenModule
+
+_BLOCK = re.compile(r".*?\.\d+\.")
 
 
 def within(source: Contents, model: Any, note: Notes | None) -> tuple[Contents, list[Any] | None]:
@@ -39,26 +42,41 @@ def for_model(
 ) -> tuple[Contents, list[Any] | None, set[str]]:
     """`within`, for any live model. Also gives the keys that transformers lets stay unfilled."""
     skeleton, note = functools.cache(lambda: folder.skeleton_of(model)), Notes()
-    identity, shapes = saving.identities(model), _shapes(model, state)
+    identity, modules = saving.identities(model), saving.modules_by_weight(model)
+    shapes = _shapes(modules, state)
     contents, rules = names.in_memory(source, shapes, identity, skeleton, note if frozen else None)
     missing = names.missing(contents, shapes, identity)
     extra = [key for key in contents.all_keys() if key not in shapes and key not in state]
     left: set[str] = set()
     if (missing or extra) and skeleton() is not None:
         left = names.tolerated(skeleton(), missing, extra)
-        if source.folder is not None and not part_of_larger(extra, skeleton()):
-            for key in (key for key in extra if key not in left):
+        more = [key for key in extra if key not in left]
+        # A tensor within one of the model's own blocks shows another architecture.
+        blocks = {found[0] for key in shapes if (found := _BLOCK.match(key))}
+        foreign = any((found := _BLOCK.match(key)) and found[0] in blocks for key in more)
+        if source.folder and not foreign and not part_of_larger(more, shapes, skeleton()):
+            for key in more:
                 note(f"left out, since {type(model).__name__} has no such tensor", key)
             left.update(extra)
+    for key, entry in contents.quantized.items() if frozen else ():
+        module = saving.holder(modules, key)[0]
+        if entry.record.groups and module is not None and not _takes_stacks(module):
+            note(f"dequantized, since a {type(module).__name__} cannot be frozen", key)
+            contents.entries[key] = entry.unquantized(torch.float32)
     note.warn(stacklevel=4, prefix=f"{source.origin}: ")
     unfilled = {key for key in missing if key in left and key in state and not state[key].is_meta}
     return contents.without(left), rules, unfilled
 
 
-def _shapes(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+def _takes_stacks(module: nn.Module) -> bool:
+    return isinstance(module, FrozenModule) or bool(weights_of(module))
+
+
+def _shapes(
+    modules: Mapping[str, nn.Module], state: Mapping[str, Tensor]
+) -> dict[str, tuple[int, ...]]:
     """Those of the state, with each frozen weight in place of its buffers."""
     shapes = {key: tuple(value.shape) for key, value in state.items()}
-    modules = saving.modules_by_weight(model)
     for own, module in modules.items():
         for name, record in module._records.items() if isinstance(module, FrozenModule) else ():
             key = own.removesuffix("weight") + name
@@ -68,8 +86,8 @@ def _shapes(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, tuple[in
     return shapes
 
 
-def part_of_larger(extra: Iterable[str], model: Any) -> str | None:
-    """The first of these keys that shows more blocks or biases than `model` has.
+def part_of_larger(extra: Iterable[str], own: Iterable[str], model: Any) -> str | None:
+    """The first of these keys that shows more blocks or biases than the model's `own` do.
 
     The others, such as those of a further head, can be left out.
     """
@@ -77,7 +95,7 @@ def part_of_larger(extra: Iterable[str], model: Any) -> str | None:
     def place(key: str) -> str:
         return re.sub(r"\b\d+\b", "*", key).removesuffix(".bias").removesuffix(".weight")
 
-    places = {place(key) for key, _ in model.named_parameters()}
+    places = set(map(place, own))
     found = [key for key in extra if place(key) in places]
     unused = names.tolerated(model, (), found)
     return next((key for key in found if key not in unused), None)

@@ -12,19 +12,23 @@ from typing import Any
 
 from fp8train.checkpoint.contents import Contents, Quantized
 from fp8train.checkpoint.huggingface.rearranging import Made, rearrange
+from fp8train.checkpoint.layouts import compressed_tensors
 from fp8train.checkpoint.notes import Notes
 
 
 class Loader:
     """What `from_pretrained` does with the names in a file."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, keys: Iterable[str] | None = None) -> None:
+        """`keys` are those of a live model, which may have more modules than its skeleton."""
         from transformers import conversion_mapping, core_model_loading
 
-        self._model, self._state, self._core = model, model.state_dict(), core_model_loading
+        self._model, self._core = model, core_model_loading
+        self._state = dict.fromkeys(model.state_dict() if keys is None else keys, True)
         self.rules = conversion_mapping.get_model_conversion_mapping(model)
-        self._converters = [rule for rule in self.rules if hasattr(rule, "operations")]
         self._renamings = [rule for rule in self.rules if not hasattr(rule, "operations")]
+        self._converters = [rule for rule in self.rules if hasattr(rule, "operations")]
+        self._converters += _unstacking_rules(model)
 
     def finds(self, key: str, target: str) -> bool:
         """Whether a tensor of this name is loaded unchanged into `target`, had the model one."""
@@ -62,7 +66,7 @@ class Loader:
         for target, rule in pending.items():
             try:
                 made = rule.convert(target, model=self._model, config=self._model.config)
-            except (RuntimeError, ValueError) as error:
+            except (AttributeError, RuntimeError, ValueError) as error:
                 raise ValueError(f"the parts of {target!r} do not fit together: {error}") from None
             loaded |= {k: v[0] if isinstance(v, list) else v for k, v in made.items()}
         return rest | loaded
@@ -93,7 +97,7 @@ def in_memory(
     # A file from an earlier transformers may have both a module's prefix and older names.
     for whole in [source] if part.all_keys() == source.all_keys() else [source, part]:
         if misfits(best) and (model := skeleton()) is not None:
-            converted = _converted(whole, loader := Loader(model), note)
+            converted = _converted(whole, loader := Loader(model, shapes), note)
             if misfits(converted) < misfits(best):
                 best, rules = converted, loader.rules_for(())
     if ambiguity and misfits(best):
@@ -123,15 +127,16 @@ def _converted(source: Contents, loader: Loader, note: Notes | None) -> Contents
 
 
 def on_disk(
-    contents: Contents, model: Any, rules: list[Any] | None, note: Notes
+    contents: Contents, model: Any, rules: list[Any] | None, format: str, note: Notes
 ) -> dict[str, Made]:
     """What `save_pretrained` makes of the entries, under these rules or, for None, its defaults."""
     from transformers.core_model_loading import revert_weight_conversion
 
     # A quantizer adds steps of its own to a model's rules, so the skeleton's stand for them.
-    used = None if rules is None else set(map(_identity, rules))
-    own = None if used is None else [r for r in Loader(model).rules if _identity(r) in used]
-    model._weight_conversions = own
+    used = set(map(_identity, default_rules(model) if rules is None else rules))
+    model._weight_conversions = [rule for rule in Loader(model).rules if _identity(rule) in used]
+    if format == compressed_tensors.NAME:
+        model._weight_conversions += _unstacking_rules(model)
     return rearrange(contents.entries, lambda state: revert_weight_conversion(model, state), note)
 
 
@@ -142,6 +147,28 @@ def default_rules(model: Any) -> list[Any]:
 
     rules = get_model_conversion_mapping(model, add_legacy=False)
     return [rule for rule in rules if not isinstance(rule, PrefixChange)]
+
+
+def _unstacking_rules(model: Any) -> list[Any]:
+    """For compressed-tensors, transformers swaps Llama 4's stacked experts for linear layers.
+
+    It has no rule for that, since it never loads such a folder into the stacks.
+    """
+    from transformers import core_model_loading as core
+
+    if not any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
+        return []
+    return [
+        core.WeightConverter(
+            [f"feed_forward.experts.*.{part}.weight" for part in parts],
+            f"feed_forward.experts.{name}",
+            [core.MergeModulelist(0), *joining, core.Transpose(1, 2)],
+        )
+        for name, parts, joining in (
+            ("gate_up_proj", ["gate_proj", "up_proj"], [core.Concatenate(1)]),
+            ("down_proj", ["down_proj"], []),
+        )
+    ]
 
 
 def _identity(rule: Any) -> tuple[Any, ...]:

@@ -37,7 +37,9 @@ class Planner:
         source, rules = fitting.within(source, model, self.note if quantizing else None)
         state = model.state_dict()
         extra = [key for key in source.all_keys() if key not in state]
-        if foreign_base and (key := fitting.part_of_larger(extra, model)):
+        if foreign_base and (
+            key := fitting.part_of_larger(extra, dict(model.named_parameters()), model)
+        ):
             raise ValueError(
                 f"{source.origin}: tensor {key!r} has no place in the base's "
                 f"{type(model).__name__}; pass a base whose config fits"
@@ -50,7 +52,7 @@ class Planner:
             contents.entries = {
                 k: fitting.in_bf16(k, v, model) for k, v in contents.entries.items()
             }
-            contents = _of(contents, names.on_disk(contents, model, rules, self.note))
+            contents = _of(contents, names.on_disk(contents, model, rules, self.format, self.note))
         # Loaders decompress MXFP8 and NVFP4 to bf16, and FP8 kernels write 16-bit results.
         dtype = base.config.pop("torch_dtype", base.config.get("dtype"))
         halves = all(not layer.record.scheme.swizzled for layer in contents.layers.values())
@@ -91,11 +93,11 @@ class Planner:
         self, memory: Contents, model: Any, rules: list[Any] | None, modules: Mapping[str, Any]
     ) -> dict[str, Made]:
         """Weights whose scales no loader would find there are dequantized, in `memory` too."""
-        made = names.on_disk(memory, model, rules, self.note)
+        made = names.on_disk(memory, model, rules, self.format, self.note)
         if rules is not None and any(isinstance(one.entry, Stack) for one in made.values()):
             # The base had its experts stacked, but only single ones can have scales.
             rules = [*rules, *names.default_rules(model)]
-            made = names.on_disk(memory, model, rules, self.note)
+            made = names.on_disk(memory, model, rules, self.format, self.note)
         loader, quantized, reasons = names.Loader(model), memory.quantized, {}
         for key, one in made.items():
             for source in one.sources & quantized.keys():
@@ -113,7 +115,7 @@ class Planner:
             if key in reasons:
                 self.note(f"written in high precision, since {reasons[key]}", key)
                 memory.entries[key] = fitting.in_bf16(key, entry, model)
-        return names.on_disk(memory, model, rules, self.note) if reasons else made
+        return names.on_disk(memory, model, rules, self.format, self.note) if reasons else made
 
     def _why_unloadable(
         self, key: str, made: Made, source: Quantized, loader: names.Loader
@@ -121,7 +123,7 @@ class Planner:
         """Why transformers would drop or misplace the scales of the tensor `key` on disk."""
         record, is_matrix = source.record, key.endswith(".weight") and len(made.entry.shape) == 2
         if record.groups:
-            apart = is_matrix and not record.transposed
+            apart = is_matrix and not getattr(made.entry, "record", record).transposed
             return None if apart else "this model's folders do not hold its experts one by one"
         if not made.only_renamed or not is_matrix:
             return "this model's folders hold it split, joined or reordered"
@@ -143,9 +145,9 @@ def _rules(source: Contents, base: Base, model: Any, foreign_base: bool) -> list
     """Those under which the weights were first loaded, where something still shows them."""
     if base.rules is not None:
         return base.rules
-    if source.folder is not None and source.format != "native":
-        return names.Loader(model).rules_for(source.all_keys())
     known = folder.tensor_names_in(base.folder) if foreign_base and base.folder else []
+    if not foreign_base and source.folder is not None and source.format != "native":
+        known = source.all_keys()
     return names.Loader(model).rules_for(known) if known else None
 
 

@@ -32,10 +32,16 @@ def config_for(
     rest: list[str] = []
     named: list[str] = []
     heads = heads_of(model)
+    dense = [
+        name for key in disk.layers if made[key].only_renamed for name in (key, *made[key].sources)
+    ]
     for key, value in state.items():
         module, parameter = saving.holder(modules, key)
-        if value.dim() == 3 and "expert" in key:
+        is_weight = parameter == "weight" and not isinstance(module, nn.Conv1d | nn.ConvTranspose1d)
+        if value.dim() == 3 and ("expert" in key or is_weight):
             blocks = dict.fromkeys(map(_block_of, (key, *stored[key])))
+            if any(name.startswith(tuple(f"{n}." for n in blocks)) for name in dense):
+                blocks = {key.removesuffix(".weight"): None}  # the block has quantized layers too
             exact = format == deepseek.NAME
             listed, table = [n if exact else rf"re:{re.escape(n)}\..*" for n in blocks], experts
         elif value.dim() == 2 and parameter == "weight" and not isinstance(module, nn.Embedding):

@@ -65,10 +65,12 @@ def test_blocks_stay_only_where_they_line_up(tmp_path):
     [
         ({"v_proj": 8, "q_proj": 8, "o_proj": 8}, [(["q_proj", "v_proj"], True)]),
         ({"q_proj": 8, "k_proj": 8, "g": 8, "o_proj": 8}, [(["q_proj", "k_proj", "g"], False)]),
+        ({"q_proj": 8, "k_proj": 8, "gate_proj": 8}, [(["q_proj", "k_proj", "gate_proj"], False)]),
         ({"a": 8, "b": 4, "c": 8}, [(["a", "c"], False)]),
         ({"x.a": 8, "y.b": 8}, []),
         ({"0": 8, "2": 8, "fc1": 8, "fc2": 8}, []),
-        ({"q_proj": 8, "kv_a_proj_with_mqa": 8, "wi_0": 8, "wi_1": 8}, []),
+        ({"q_proj": 8, "kv_a_proj_with_mqa": 8}, []),
+        ({"wi_0": 8, "wi_1": 8}, []),
     ],
 )
 def test_which_siblings_may_be_joined(widths, groups):

@@ -151,6 +151,9 @@ def test_folders_that_the_first_release_exported_still_load(folder, tmp_path):
     checkpoint.load(model, tmp_path)
     assert_near(model.state_dict(), stored)
     assert folder != "mixtral_bf16" or any(".w3.weight_scale" in key for key in weights(tmp_path))
+    model.save_pretrained(base := tmp_path / "base")
+    export(RELEASED / folder, tmp_path / "mended", format="bf16", base=base)
+    assert weights(tmp_path / "mended").keys() == weights(base).keys()
 
 
 def edited(tmp_path, edit):
@@ -225,3 +228,55 @@ def test_experts_go_through_one_at_a_time(tmp_path):
         # The row numbers of a stack take as much as four of these narrow experts.
         assert largest_allocation(run) <= 4 * expert
         shutil.rmtree(tmp_path / "out")
+
+
+def test_llama_4s_experts_are_linear_layers_in_compressed_tensors_only(tmp_path):
+    export(model := tiny("Llama4ForCausalLM"), out := tmp_path / "ours", recipe="rowwise")
+    served, info = type(model).from_pretrained(out, output_loading_info=True)
+    assert not any(info.values())
+    key = "model.layers.0.feed_forward.experts"
+    up = model.get_submodule(key).gate_up_proj[1].t().chunk(2)[1]
+    assert torch.equal(served.get_submodule(f"{key}.1.up_proj").weight, up)
+
+    # As llmcompressor publishes them, with a scale for each expert's rows.
+    tensors, values = weights(out), {}
+    for name in [name for name in tensors if ".experts." in name]:
+        parts, values[name] = per_row(tensors[name].float())
+        tensors |= {name.removesuffix("weight") + part: value for part, value in parts.items()}
+    save_file(tensors, out / "model.safetensors", {"format": "pt"})
+    checkpoint.load(plain := fresh(model).float(), out)
+    with pytest.warns(UserWarning, match="dequantized, since a Llama4TextExperts cannot be frozen"):
+        checkpoint.load(frozen := fresh(model).float(), out, frozen=True)
+    for loaded in (plain, frozen):
+        found = loaded.get_submodule(key).gate_up_proj[1].t().chunk(2)[1]
+        assert torch.equal(found, values[f"{key}.1.up_proj.weight"])
+    export(out, tmp_path / "again")
+    assert_same_state(weights(tmp_path / "again"), tensors)
+    export(out, tmp_path / "bf16", format="bf16")
+    assert f"{key}.gate_up_proj" in weights(tmp_path / "bf16")
+
+
+def test_a_users_own_class_takes_the_rules_of_its_config(tmp_path):
+    class Own(transformers.MixtralPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model = transformers.MixtralModel(config)
+            self.lm_head = nn.Linear(32, 64, bias=False)
+
+    (model := tiny(MIXTRAL)).save_pretrained(tmp_path)
+    checkpoint.load(own := Own(model.config).bfloat16(), tmp_path)
+    assert_same_state(own.state_dict(), model.state_dict())
+    model.config.num_hidden_layers = 1
+    with pytest.raises(ValueError, match="has no place in the model"):
+        checkpoint.load(Own(model.config), tmp_path)
+
+
+def test_a_folder_with_more_within_a_block_is_another_architecture(tmp_path):
+    tiny("Qwen3ForCausalLM").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"_norm\.weight' has no place in the model"):
+        checkpoint.load(tiny("LlamaForCausalLM"), tmp_path)
+
+
+def test_stacks_that_are_not_called_experts_are_listed_as_unquantized(tmp_path):
+    export(tiny("JetMoeForCausalLM"), tmp_path, recipe="rowwise")
+    assert r"re:model\.layers\.0\.mlp\..*" in config_of(tmp_path)["ignore"]
