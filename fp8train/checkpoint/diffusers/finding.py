@@ -21,7 +21,13 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 _PIPELINE_INDEX = "model_index.json"
 _DENOISERS = ("transformer", "unet")
-_STALE_SETTINGS = ("quantization_config", "_pre_quantization_dtype", "_name_or_path")
+_STALE_SETTINGS = (
+    "quantization_config",
+    "_pre_quantization_dtype",
+    "_name_or_path",
+    # `from_config` would reset the settings that this lists, even those changed since.
+    "_use_default_values",
+)
 
 
 @dataclass
@@ -128,7 +134,7 @@ def _is_quantized(model: nn.Module) -> bool:
 def tensors_of(source: Contents, model: Any, prefix: str | None) -> tuple[Contents, list[str]]:
     """Each tensor of `model` from the source, and the keys of others that lie beside them."""
     state, name = model.state_dict(), type(model).__name__
-    own = source.beneath(source.prefix_for(list(state)) if prefix is None else prefix)
+    own = source.beneath(_prefix_for(source, list(state)) if prefix is None else prefix)
     present = set(own.all_keys())
     if missing := [key for key in state if key not in present]:
         adapted = any(".base_layer." in key for key in present)
@@ -152,3 +158,12 @@ def tensors_of(source: Contents, model: Any, prefix: str | None) -> tuple[Conten
         if entry.shape != state[key].shape:
             raise source.misfit(key, entry.shape, state[key].shape)
     return Contents(source.origin, source.format, entries), extra
+
+
+def _prefix_for(source: Contents, wanted: list[str]) -> str:
+    """Adapted layers count as well, or a plain copy such as a teacher would always fit best."""
+    entries = {
+        key.replace(".base_layer.", "."): source.entries[source.owner(key)]
+        for key in source.all_keys()
+    }
+    return Contents(source.origin, source.format, entries).prefix_for(wanted)

@@ -38,6 +38,15 @@ def test_a_converted_model_gives_its_master_weights(build, tmp_path):
     assert_holds(tmp_path, model.state_dict())
 
 
+def test_the_config_is_that_of_save_pretrained(tmp_path):
+    model = models.unet()  # its sample size is given by position
+    model.register_to_config(center_input_sample=True)
+    model.save_config(tmp_path / "theirs")
+    export(model, tmp_path / "ours", format="bf16")
+    ours, theirs = ((tmp_path / name / "config.json").read_text() for name in ("ours", "theirs"))
+    assert ours == theirs
+
+
 def test_what_diffusers_keeps_in_fp32_is_not_rounded(tmp_path):
     model = converted(models.wan(), "current")
     export(model, tmp_path, format="bf16")
@@ -149,6 +158,17 @@ def test_weights_that_training_bypasses_are_refused(tmp_path):
     for model, message in [(fused, "fuse_qkv_projections"), (adapted, "adapters first")]:
         with pytest.raises(ValueError, match=message):
             export(model, tmp_path, format="bf16")
+
+
+def test_a_teacher_is_not_taken_for_the_adapted_student_beside_it(tmp_path):
+    from peft import LoraConfig
+
+    (student := flux()).add_adapter(LoraConfig(target_modules=["to_q"]))
+    both = nn.ModuleDict({"teacher": flux(), "student": student})
+    checkpoint.save(both, native := tmp_path / "last.fp8.safetensors")
+    student.save_config(tmp_path / "base")
+    with pytest.raises(ValueError, match="more than one model that fits"):
+        export(native, tmp_path / "out", format="bf16", base=tmp_path / "base")
 
 
 @on_ranks(2)
