@@ -5,6 +5,7 @@ keys. Qwen2-MoE need do neither. It has attention biases and a shared expert, wh
 """
 
 import functools
+import re
 import warnings
 from typing import Any
 
@@ -72,8 +73,10 @@ def renamed(contents: Contents, shape: ModelConfig) -> Contents:
     for index in range(shape.depth):
         block = _block(contents.beneath(f"blocks.{index}.").entries, shape)
         entries |= {f"model.layers.{index}.{key}": entry for key, entry in block.items()}
-    schemes = (layer.record.scheme for key, layer in contents.layers.items() if ".qkv." in key)
-    if shape.width % 128 and any(scheme.kind == "block" for scheme in schemes):
+    # A cut keeps a quantized matrix's bytes unless it runs across its blocks.
+    joint = sum(".qkv." in key for key in contents.layers)
+    parts = [entry for key, entry in entries.items() if re.search(r"\.[qkv]_proj\.", key)]
+    if sum(isinstance(part, Layer) for part in parts) < 3 * joint:
         warnings.warn(
             "q_proj, k_proj and v_proj are written in high precision, since they were one matrix "
             f"whose blocks of 128 rows do not end at model.width={shape.width}",

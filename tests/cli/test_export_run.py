@@ -164,10 +164,14 @@ def test_a_mixture_keeps_block_scales_only_on_request(recipe, trained, capsys):
     assert_same_bits(theirs, ours[1])
 
 
-def test_blocks_that_do_not_fit_the_width(trained, capsys):
-    run, _ = trained("recipe=blockwise model.width=48")
+@pytest.mark.parametrize(("width", "crosses"), [(48, True), (64, False)])
+def test_blocks_that_do_not_fit_the_width(width, crosses, trained, capsys):
+    run, _ = trained(f"recipe=blockwise model.width={width}")
     assert main(["export", str(run), "out", "--recipe", "rowwise"]) == 0
-    assert "note: q_proj, k_proj and v_proj are written in high" in capsys.readouterr().out
+    noted = "note: q_proj, k_proj and v_proj are written in high" in capsys.readouterr().out
+    tensors = load_file("out/model.safetensors")
+    scaled = {f"model.layers.0.self_attn.{name}_proj.weight_scale" in tensors for name in "qkv"}
+    assert noted == crosses and scaled == {not crosses}
     assert_loads_at_the_runs_loss("out", run)
 
 
