@@ -40,8 +40,8 @@ def read(reader: Reader, config: Mapping[str, Any]) -> Contents:
     groups = config.get("config_groups") or {}
     if not isinstance(groups, dict) or not (groups or config.get("kv_cache_scheme")):
         raise reader.unsupported("config_groups", groups)
-    found = (_kind(reader, name, group) for name, group in groups.items())
-    kinds = list(dict.fromkeys(filter(None, found)))
+    found = (kind for name, group in groups.items() for kind in _kinds(reader, name, group))
+    kinds = list(dict.fromkeys(found))
     for key in reader.weights_with("weight_scale", "weight_packed"):
         if status != "compressed" and key in reader.rest and reader.rest[key].dtype in FLOAT_DTYPES:
             _keep_unquantized(reader, key)
@@ -84,20 +84,22 @@ def _keep_unquantized(reader: Reader, key: str) -> None:
     )
 
 
-def _kind(reader: Reader, name: str, group: Any) -> Kind | None:
-    """None for a group that quantizes only activations."""
+def _kinds(reader: Reader, name: str, group: Any) -> list[Kind]:
+    """Those that a group's weights may be in: none, if it quantizes only activations."""
     weights = group.get("weights") if isinstance(group, dict) else group
     if weights is None:
-        return None
+        return []
     if isinstance(weights, dict) and weights.get("type") == "float":
         for kind, fields in _WEIGHTS.items():
             wanted = {key: value for key, value in fields.items() if key != "scale_dtype"}
             if all(weights.get(key) == value for key, value in wanted.items()):
-                return kind
+                # Groups of 32 may also have float scales, unless the config rules that out.
+                floats = kind == "mxfp8" and weights.get("scale_dtype") != fields["scale_dtype"]
+                return [kind, (1, 32)] if floats else [kind]
         sizes = {"block": weights.get("block_structure"), "group": [1, weights.get("group_size")]}
         block = block_of(sizes.get(str(weights.get("strategy"))))
         if weights.get("num_bits") == 8 and block is not None:
-            return block
+            return [block]
     raise reader.unsupported(f"the weights of {name}", weights)
 
 

@@ -156,6 +156,18 @@ def test_coarser_blocks_keep_their_bytes(config, block, dtype, scheme, tmp_path)
     assert_same_bits(load_file(tmp_path / "native.safetensors")["fc.weight"], tensors["fc.weight"])
 
 
+def test_groups_of_32_with_float_scales_are_not_taken_for_mxfp8(tmp_path):
+    data, scales = codes(8, 64), torch.rand(8, 2)
+    tensors = {"fc.weight": data, "fc.weight_scale": scales}
+    group = {"strategy": "group", "group_size": 32}
+    with pytest.warns(UserWarning, match="read dequantized"):
+        loaded = checkpoint.load_dequantized(write(tmp_path / "in", tensors, grouped(**group)))
+    assert_same_bits(loaded["fc.weight"], data.float() * spread(scales, (1, 32), (8, 64)))
+    source = write(tmp_path / "mx", tensors, grouped(**group, scale_dtype="torch.uint8"))
+    with pytest.raises(ValueError, match=r"must be torch\.uint8"):
+        checkpoint.load_dequantized(source)
+
+
 def test_weights_that_fit_no_scheme_are_dequantized_as_transformers_does(tmp_path):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
