@@ -60,8 +60,9 @@ def for_model(
             left.update(extra)
     for key, entry in contents.quantized.items() if frozen else ():
         module = saving.holder(modules, key)[0]
-        if entry.record.groups and module is not None and not _takes_stacks(module):
-            note(f"dequantized, since a {type(module).__name__} cannot be frozen", key)
+        unknown_stack = entry.record.groups and module is not None and not _takes_stacks(module)
+        if unknown_stack or isinstance(module, nn.Embedding):
+            note(f"dequantized, since {type(module).__name__} cannot be frozen", key)
             contents.entries[key] = entry.unquantized(torch.float32)
     note.warn(stacklevel=4, prefix=f"{source.origin}: ")
     unfilled = {key for key in missing if key in left and key in state and not state[key].is_meta}

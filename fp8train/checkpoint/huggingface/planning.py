@@ -108,6 +108,8 @@ class Planner:
                 reasons[key] = "vLLM loads no output head in blocks"
         for key, entry in quantized.items():
             module, parameter = saving.holder(modules, key)
+            if isinstance(module, nn.Embedding):
+                reasons[key] = "it is an embedding"
             siblings = [key.removesuffix(parameter) + w.parameter for w in weights_of(module)]
             kinds = {quantized[k].record.scheme if k in quantized else None for k in siblings}
             if len(kinds) > 1 or (key not in reasons and not reasons.keys().isdisjoint(siblings)):

@@ -245,7 +245,7 @@ def test_llama_4s_experts_are_linear_layers_in_compressed_tensors_only(tmp_path)
         tensors |= {name.removesuffix("weight") + part: value for part, value in parts.items()}
     save_file(tensors, out / "model.safetensors", {"format": "pt"})
     checkpoint.load(plain := fresh(model).float(), out)
-    with pytest.warns(UserWarning, match="dequantized, since a Llama4TextExperts cannot be frozen"):
+    with pytest.warns(UserWarning, match="dequantized, since Llama4TextExperts cannot be frozen"):
         checkpoint.load(frozen := fresh(model).float(), out, frozen=True)
     for loaded in (plain, frozen):
         found = loaded.get_submodule(key).gate_up_proj[1].t().chunk(2)[1]
@@ -280,3 +280,14 @@ def test_a_folder_with_more_within_a_block_is_another_architecture(tmp_path):
 def test_stacks_that_are_not_called_experts_are_listed_as_unquantized(tmp_path):
     export(tiny("JetMoeForCausalLM"), tmp_path, recipe="rowwise")
     assert r"re:model\.layers\.0\.mlp\..*" in config_of(tmp_path)["ignore"]
+
+
+def test_a_quantized_embedding_is_dequantized_for_a_frozen_model_and_for_export(tmp_path):
+    model, key = tiny("LlamaForCausalLM"), "model.embed_tokens.weight"
+    twin = publish(model, folder := tmp_path / "in", per_row, ROWS, lambda name: "model." in name)
+    with pytest.warns(UserWarning, match="embed_tokens: dequantized, since Embedding cannot"):
+        checkpoint.load(frozen := fresh(model).float(), folder, frozen=True)
+    assert torch.equal(frozen.state_dict()[key], weights(twin)[key])
+    (note,) = export(folder, tmp_path / "out")
+    assert note == "model.embed_tokens: written in high precision, since it is an embedding"
+    assert torch.equal(weights(tmp_path / "out")[key], weights(twin)[key].bfloat16())
