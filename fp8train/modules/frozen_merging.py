@@ -53,6 +53,19 @@ def stored_weight(layer: Any) -> Tensor:
     return _turned(layer, merged_weight(layer)).clone(memory_format=torch.contiguous_format)
 
 
+def is_rounded_from(layer: Any, weight: Tensor) -> bool:
+    """Whether each row is about as near to `weight` as rounding that again would bring it.
+
+    The bits need not agree, since loading may have cast `weight` to 16 bits.
+    """
+    if weight.shape != layer._record.stored_shape:
+        return False
+    matrix = _matrix(layer, weight)
+    rounded = requantize(matrix, layer._record, layer.recipe, layer.backend).dequantize()
+    allowed = 1.25 * (rounded - matrix).norm(dim=1) + 2**-7 * matrix.norm(dim=1)
+    return not ((merged_weight(layer) - matrix).norm(dim=1) > allowed).any()
+
+
 def assign(layer: Any, weight: Tensor) -> None:
     matrix = _matrix(layer, weight).clone(memory_format=torch.contiguous_format)
     rounded = requantize(matrix, layer._record, layer.recipe, layer.backend)

@@ -15,6 +15,7 @@ _EDITS = {
     "add_": frozen_merging.add,
     "sub_": frozen_merging.subtract,
     "copy_": frozen_merging.assign,
+    "data": frozen_merging.assign,  # `weight.data = values`
 }
 
 

@@ -136,12 +136,13 @@ def test_copies_keep_a_merge_and_loading_ends_it():
         assert_same_bits(one[0].weight.data.clone(), weight)
 
 
-def test_another_additive_adapter_merges():
+@pytest.mark.parametrize("safe", [False, True])
+def test_another_additive_adapter_merges(safe):
     base = frozen(trained("rowwise"), mlp())
     model = get_peft_model(base, LoHaConfig(target_modules=["0"], init_weights=False))
     weight = checkpoint.load_dequantized("m.safetensors")["0.weight"]
     expected = weight + base[0].get_delta_weight("default").detach()
-    assert_same_bits(unrounded(model.merge_and_unload(), "0.weight"), expected)
+    assert_same_bits(unrounded(model.merge_and_unload(safe_merge=safe), "0.weight"), expected)
 
 
 @pytest.mark.parametrize(
@@ -190,6 +191,27 @@ def test_a_frozen_head_stays_tied_unless_it_was_adapted(target):
     head = merged.lm_head.weight.data.clone() if target == "lm_head" else embedding
     assert_same_bits(served.lm_head.weight, head.bfloat16())
     assert_same_bits(served.model.embed_tokens.weight, embedding.bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore:Model (has|with) `tie_word_embeddings", "ignore:.*not tied")
+@pytest.mark.parametrize("change", ["merge", "one token"])
+def test_a_frozen_head_does_not_follow_a_changed_embedding(change):
+    model = frozen(trained_llama("rowwise", include="lm_head"), llama())
+    head = quantize(model.model.embed_tokens.weight.detach(), "rowwise").dequantize()
+    if change == "merge":
+        model = get_peft_model(model, lora(["embed_tokens"])).merge_and_unload()
+    else:
+        model.model.embed_tokens.weight.data[5] *= 1.1
+    checkpoint.export(model, "out", format="bf16")
+    served = type(model).from_pretrained("out")
+    assert_same_bits(served.lm_head.weight, head.bfloat16())
+    assert_same_bits(served.model.embed_tokens.weight, model.model.embed_tokens.weight.bfloat16())
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_cast_of_the_embedding_leaves_a_frozen_head_tied(recipe):
+    model = frozen(trained_llama(recipe, include="lm_head"), llama().bfloat16())
+    assert "lm_head.weight" not in dict(checkpoint.iter_weights(model, format="bf16"))
 
 
 def test_layers_that_shared_a_weight_merge_apart():

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 
 from fp8train import checkpoint, convert
@@ -113,6 +114,29 @@ def test_adapted_experts_merge_a_matrix_at_a_time(family, recipe):
         return largest_allocation(lambda: (entry.master if recipe else entry.part)(3))
 
     assert saving.with_contents(model, one_expert) == 80 * 48 * 4
+
+
+def test_experts_merge_the_way_round_that_peft_built_their_adapter():
+    """PEFT 0.18 takes every stack for `[experts, in, out]`, as later ones do with this flag."""
+    experts = (model := mixture(num_hidden_layers=1)).model.layers[0].mlp.experts
+    experts.is_transposed = True
+    model = adapted(model, ["q_proj"], target_parameters=["experts.down_proj"])
+    experts.is_transposed = False
+    assert_merges_as_peft(model)
+
+
+@pytest.mark.parametrize("base", ["rowwise", "nvfp4", "frozen mxfp8"])
+@pytest.mark.filterwarnings("ignore:adapter 'default' leaves")
+def test_an_adapted_mixture_streams_and_exports_in_its_scheme(base, tmp_path):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 64, "moe_intermediate_size": 32}
+    convert(model := mixture(**sizes), base.split()[-1])
+    model = frozen(model, mixture(**sizes), tmp_path) if "frozen" in base else model
+    model = adapted(model, "all-linear")
+    streamed = dict(checkpoint.iter_weights(model))
+    assert "model.layers.0.mlp.experts.4.down_proj.weight_scale" in streamed
+    checkpoint.export(model.merge_and_unload(), tmp_path / "merged")
+    written = load_file(tmp_path / "merged" / "model.safetensors")
+    assert_same_state(dict(sorted(streamed.items())), dict(sorted(written.items())))
 
 
 @pytest.mark.parametrize(
