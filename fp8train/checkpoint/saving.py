@@ -30,6 +30,7 @@ from fp8train.modules.base import Fp8Module, Weight
 from fp8train.modules.frozen import FrozenLinear
 from fp8train.modules.frozen_base import FrozenModule, buffer_names
 from fp8train.modules.frozen_grouped import FrozenGrouped
+from fp8train.modules.frozen_merging import is_rounded_from
 from fp8train.modules.grouped_base import GroupedModule
 from fp8train.scaling.scaled_module import join, plain_name
 
@@ -254,7 +255,11 @@ def _describe(
         elif (master := layer.record.tied_to) is not None:
             # A frozen layer's `tied_to` is relative to the loaded model, which may be a submodule.
             found = (prefix + master for prefix in prefixes(key) if prefix + master in rest)
-            contents.entries[key] = layer.noting(tied_to=next(found, None))
+            owner = next(found, None)
+            # It keeps its values when the tensor that it was tied to is trained or merged into.
+            if owner is not None and isinstance(frozen := modules.get(key), FrozenLinear):
+                owner = owner if is_rounded_from(frozen, fetch(owner, None)) else None
+            contents.entries[key] = layer.noting(tied_to=owner)
     return contents
 
 

@@ -214,6 +214,16 @@ def test_a_cast_of_the_embedding_leaves_a_frozen_head_tied(recipe):
     assert "lm_head.weight" not in dict(checkpoint.iter_weights(model, format="bf16"))
 
 
+def test_a_file_does_not_tie_a_frozen_head_to_an_embedding_that_has_moved(tmp_path):
+    model = frozen(trained_llama("rowwise", include="lm_head"), llama())
+    head = model.lm_head.quantized_weight().dequantize()
+    model.get_input_embeddings().weight.data.neg_()
+    checkpoint.save(model, tmp_path / "moved.safetensors")
+    assert torch.equal(
+        checkpoint.load_dequantized(tmp_path / "moved.safetensors")["lm_head.weight"], head
+    )
+
+
 def test_layers_that_shared_a_weight_merge_apart():
     def build():
         model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from fp8train.checkpoint import saving
 from fp8train.checkpoint.contents import Contents, Entry, Layer, Plain, Quantized, Stack
-from fp8train.modules.frozen import FrozenLinear
-from fp8train.modules.frozen_merging import after_merge, is_rounded_from, requantize
+from fp8train.modules.frozen_merging import after_merge, requantize
 from fp8train.scaling.scaled_module import join
 
 Read = Callable[[str], Tensor]  # by the key in the adapted model
@@ -52,10 +51,9 @@ def merged(model: nn.Module, contents: Contents) -> Contents:
     `contents` is from `saving.with_contents(model, ...)`. The model is not changed, and a matrix
     is merged only when it is read: summed in fp32, and then rounded to its own dtype or scheme.
     """
-    modules = saving.modules_by_weight(saving.unwrap(model))
-    contents = _without_stale_ties(contents, modules)
     if "peft" not in sys.modules:
         return contents
+    modules = saving.modules_by_weight(saving.unwrap(model))
     loras = {
         key.removesuffix("weight"): _pending(key.removesuffix("weight")[:-1], module)
         for key, module in modules.items()
@@ -86,19 +84,6 @@ def merged(model: nn.Module, contents: Contents) -> Contents:
         if entry.record.tied_to is not None:
             out.entries[name] = entry.noting(tied_to=unchanged.get(entry.record.tied_to))
     return out
-
-
-def _without_stale_ties(contents: Contents, modules: Mapping[str, Any]) -> Contents:
-    """A frozen head keeps its values when the embedding that it was tied to is changed."""
-    stale = {
-        key: entry.noting(tied_to=None)
-        for key, entry in contents.layers.items()
-        if isinstance(layer := modules.get(key), FrozenLinear)
-        and (owner := contents.owner(key)) != key
-        and isinstance(master := contents.entries[owner], Plain)
-        and not is_rounded_from(layer, master.read())
-    }
-    return dataclasses.replace(contents, entries=contents.entries | stale) if stale else contents
 
 
 def _pending(name: str, module: Any) -> list[_Lora]:
