@@ -34,7 +34,8 @@ class _Lora(NamedTuple):
         if hasattr(layer, "parameter_name") and len(shape) == 3:
             # A has the experts' rows one after another, and B has their columns interleaved.
             a, b = a.chunk(shape[0])[index or 0], b[:, index :: shape[0]]
-            transposed, shape = getattr(layer.get_base_layer(), "is_transposed", False), shape[1:]
+            # PEFT takes a stack for `[experts, in, out]`, unless it has noted otherwise.
+            transposed, shape = not getattr(layer, "_did_swap_in_out_features", False), shape[1:]
         with torch.autocast(a.device.type, enabled=False):
             product = b.flatten(1).float() @ a.flatten(1).float() * scaling
         return (product.t() if transposed else product).reshape(shape)
