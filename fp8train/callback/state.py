@@ -37,6 +37,10 @@ def restore(module: nn.Module, saved: Mapping[str, Any]) -> str | None:
     added = [name for name, w in fp8_weights(module).items() if name not in before and w.shape[2:]]
     if added:
         what += f", among them experts such as {added[0]!r}, which exclude can leave as they were"
+    attention = [name for name in now if name not in before and name.endswith("_proj_weight")]
+    if attention:
+        owner = attention[0].rpartition(".")[0]
+        what += f", among them attention such as {owner!r}, which exclude can leave as it was"
     return (
         f"The FP8 recipe is not the checkpoint's. {what}. {_describe(dropped)} "
         "Weights and optimizer state are not affected."

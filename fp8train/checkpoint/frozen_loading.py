@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from fp8train.checkpoint import rows, saving
 from fp8train.checkpoint.contents import (
@@ -21,10 +22,11 @@ from fp8train.checkpoint.contents import (
     moved,
 )
 from fp8train.checkpoint.quantizing import saved_recipe
+from fp8train.conversion.architectures import unwrapped
 from fp8train.conversion.class_swap import own_class
 from fp8train.conversion.convert import revert
-from fp8train.conversion.converters import converter_for, weights_of
-from fp8train.conversion.freezing import FrozenWeight, freeze, freeze_stacks
+from fp8train.conversion.converters import converter_for, obstacle, weights_of
+from fp8train.conversion.freezing import FrozenWeight, freeze, freeze_attention, freeze_stacks
 from fp8train.dtensors import is_dtensor
 from fp8train.formats import QuantizedTensor
 from fp8train.formats.record import Record
@@ -48,12 +50,39 @@ def weights_to_freeze(
     found = rows.stacks_alike(found)
     for key in found:
         _check_module(contents, key, found, *saving.holder(modules, key))
+    _check_attention(contents, found, modules)
     if static_inputs and not any(_static_inputs(entry.record) for entry in found.values()):
         raise ValueError(
             f"{contents.origin} has no static input scales; they come from training with delayed "
             "scaling"
         )
     return found
+
+
+def _attention_by_layer(modules: Mapping[str, Any]) -> dict[nn.Module, nn.Module]:
+    """Each `nn.MultiheadAttention`, by its `out_proj`."""
+    found = (one for one in modules.values() if isinstance(one, nn.MultiheadAttention))
+    return {unwrapped(one.out_proj): one for one in found}
+
+
+def _check_attention(
+    contents: Contents, found: Mapping[str, Quantized], modules: Mapping[str, Any]
+) -> None:
+    """Only in our own files does a quantized `out_proj` mean that all projections ran in FP8."""
+    owners = _attention_by_layer(modules)
+    for key in found:
+        layer = modules.get(key)
+        if layer in owners:
+            owner = owners[layer]
+            ready = isinstance(owner, Fp8Module | FrozenModule) or not obstacle(owner)
+            fits = ready and contents.format in ("native", "lightning")
+        else:
+            fits = type(layer) is not NonDynamicallyQuantizableLinear
+        if not fits:
+            raise ValueError(
+                f"{contents.origin}: tensor {key!r} belongs to attention that reads the weight "
+                "itself, which cannot be frozen; load without frozen=True"
+            )
 
 
 def _oriented(entry: Any, module: Any, parameter: str) -> Quantized:
@@ -139,6 +168,10 @@ def freeze_modules(
         # The saved model ran these in high precision.
         if isinstance(module, Fp8Module) and "forward" not in module.recipe.high_precision:
             revert(module)
+    for layer, attention in _attention_by_layer(modules).items():
+        if isinstance(layer, FrozenModule):
+            revert(attention)
+            freeze_attention(attention)
 
 
 def _make_plain(module: nn.Module, record: Record) -> tuple[Recipe, str]:

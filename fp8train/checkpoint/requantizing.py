@@ -8,6 +8,7 @@ from torch import nn
 from fp8train.checkpoint.contents import Contents, Layer, Plain, Stack
 from fp8train.checkpoint.notes import Notes
 from fp8train.checkpoint.quantizing import as_trained
+from fp8train.conversion.architectures import output_projections
 from fp8train.conversion.converters import weights_of
 from fp8train.conversion.options import ConversionOptions
 from fp8train.conversion.selection import choose
@@ -20,15 +21,23 @@ def apply_recipe(
 ) -> None:
     """Quantize again what is quantized. If nothing is, take the weights that `convert` would."""
     entries, quantized = contents.entries, contents.quantized
+    attention = output_projections(dict(model.named_modules()))
+    for key in (key for name in attention.values() if (key := join(name, "weight")) in quantized):
+        note("written in high precision, since loaders cannot quantize MultiheadAttention", key)
+        entries[key] = quantized[key].unquantized(torch.bfloat16, master=True)
     if quantized:
         if recipe is not None:
-            entries |= {key: _again(key, one, recipe, note) for key, one in quantized.items()}
+            entries |= {
+                key: _again(key, one, recipe, note) for key, one in contents.quantized.items()
+            }
         return
     if recipe is None:
         recipe = resolve(default)
         note(f"not quantized, so the {default} recipe is applied", contents.origin)
     for choice in choose(model, ConversionOptions(recipe)):
-        for weight in weights_of(choice.module) if choice.recipe is not None else ():
+        if choice.recipe is None or choice.name in attention or choice.name in attention.values():
+            continue
+        for weight in weights_of(choice.module):
             key = join(choice.name, weight.parameter)
             if isinstance(plain := entries.get(key), Plain):
                 entries[key] = as_trained(plain, recipe, None, transposed=weight.transposed)

@@ -279,6 +279,8 @@ def _quantized(
 
 def _storable(stem: str, module: Fp8Module, state: Mapping[str, Any]) -> list[Weight]:
     """All of the module's weights or, with a warning, none."""
+    if isinstance(module, nn.MultiheadAttention):
+        return []  # nothing is lost: a frozen load casts them by the recipe of `out_proj`
     weights = module._weights()
     dense = [(weight.parameter, len(weight.shape)) for weight in weights] == [("weight", 2)]
     if not dense and not isinstance(module, GroupedModule):

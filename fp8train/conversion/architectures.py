@@ -1,4 +1,4 @@
-"""What we know of models' layers by their names and kinds. Every table of layer names is here."""
+"""What we know of models' layers by their names and kinds. diffusers' have a file of their own."""
 
 import re
 from collections import defaultdict
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from fp8train.conversion import diffusion
 from fp8train.modules.frozen import FrozenLinear
 from fp8train.scaling.scaled_module import join
 
@@ -48,12 +49,14 @@ ROUTER = "mixture-of-experts router"
 FROZEN = "a frozen layer"
 
 
-def sibling_groups(names: Iterable[str]) -> Iterator[tuple[str, Siblings, list[str]]]:
+def sibling_groups(
+    names: Iterable[str], table: Iterable[Siblings] = SIBLINGS
+) -> Iterator[tuple[str, Siblings, list[str]]]:
     """Each parent, entry of the table, and those of `names` that it lists, in the table's order."""
     groups = defaultdict(list)
     for name in names:
         parent, _, child = name.removesuffix(".base_layer").rpartition(".")
-        for siblings in SIBLINGS:
+        for siblings in table:
             if child in siblings.names:
                 groups[parent, siblings].append((siblings.names.index(child), name))
     for (parent, siblings), found in groups.items():
@@ -79,11 +82,20 @@ def joined_by_servers(widths: Mapping[str, int]) -> Iterator[tuple[list[str], bo
             yield names, False
 
 
-def fed_together(names: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+def fed_together(
+    names: Iterable[str], modules: Mapping[str, nn.Module]
+) -> Iterator[tuple[str, list[str]]]:
     """Each parent, with the layers that it feeds one tensor."""
-    for parent, siblings, found in sibling_groups(names):
+    table = [*SIBLINGS, *map(Siblings, diffusion.SIBLINGS)]
+    for parent, siblings, found in sibling_groups(names, table):
         # In cross-attention, keys and values come from another sequence than the queries.
-        if len(siblings.names) == 3 and any(word in parent for word in _CROSS_ATTENTION):
+        cross = len(siblings.names) == 3 and any(word in parent for word in _CROSS_ATTENTION)
+        if siblings.names in diffusion.SIBLINGS:
+            if not diffusion.is_from_diffusers(modules[parent]):
+                continue
+            crossed = cross or diffusion.is_cross_attention(parent, modules[parent])
+            cross = crossed and siblings.names[0] == "to_q"
+        if cross:
             query = join(parent, siblings.names[0])
             found = [name for name in found if name.removesuffix(".base_layer") != query]
         yield parent, found
@@ -92,6 +104,15 @@ def fed_together(names: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
 def unwrapped(module: nn.Module) -> nn.Module:
     """The layer within a PEFT adapter, or the module itself."""
     return module._modules.get("base_layer") or module
+
+
+def output_projections(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    """The name of each `nn.MultiheadAttention`'s last layer, by the name of the attention."""
+    return {
+        name: join(name, "out_proj", "base_layer" * (unwrapped(one.out_proj) is not one.out_proj))
+        for name, one in modules.items()
+        if isinstance(one, nn.MultiheadAttention)
+    }
 
 
 def is_adapter_name(part: str) -> bool:
@@ -168,7 +189,7 @@ def other_matmuls(
             kind = "a convolution"
         elif isinstance(module, _RECURRENT):
             kind = "a recurrent layer"
-        elif isinstance(module, nn.MultiheadAttention | nn.Bilinear):
+        elif isinstance(module, nn.Bilinear):
             kind = f"a bare parameter of {type(module).__name__}"
         elif is_router(name, modules):
             kind = ROUTER

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from fp8train.conversion import converters, fusion, shared_inputs
+from fp8train.conversion import converters, diffusion, fusion, shared_inputs
 from fp8train.conversion.options import ConversionOptions, Patterns
 from fp8train.conversion.report import ConversionReport, build_report
 from fp8train.conversion.selection import Choice, choose
@@ -13,7 +13,7 @@ from fp8train.distributed import expert_parallel, fsdp
 from fp8train.modules.base import Fp8Module, fp8_layers
 from fp8train.pickling import pickled_as
 from fp8train.recipes import RecipeLike
-from fp8train.scaling import registry, shared_casts
+from fp8train.scaling import changed_defaults, registry, shared_casts
 
 
 def convert(
@@ -30,9 +30,10 @@ def convert(
 ) -> ConversionReport:
     """Make the model's linear layers run in FP8, in place.
 
-    Parameters and state-dict keys do not change. Output heads, adapters and routers are skipped by
-    default. Patterns are globs on qualified module names; of two that match, the narrower wins. A
-    layer that already has its recipe keeps its history.
+    Parameters and state-dict keys do not change. Output heads, adapters, routers and a diffusion
+    model's timestep, modulation and final layers are skipped by default. Patterns are globs on
+    qualified module names; of two that match, the narrower wins. A layer that already has its
+    recipe keeps its history.
 
     Args:
         model: On any device, `meta` included, and sharded or not.
@@ -71,6 +72,7 @@ def convert_with(model: nn.Module, options: ConversionOptions) -> ConversionRepo
 
     for choice in choices:
         _apply(choice, options.backend)
+        changed_defaults.mark(choice.module, choice.reason in diffusion.REASONS)
     registry.mark_model(model)
     groups = shared_inputs.regroup(model)
     layers = list(fp8_layers(model).values())
@@ -99,6 +101,7 @@ def revert(model: nn.Module) -> None:
     fusion.unfuse(model)
     for module in model.modules():
         registry.unmark_model(module)
+        changed_defaults.mark(module, False)
         shared_casts.stop_watching(module)
         if isinstance(module, nn.TransformerEncoderLayer):
             _set_fast_path(module, allowed=True)

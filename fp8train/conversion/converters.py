@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from fp8train.conversion.architectures import FROZEN
+from fp8train.conversion.architectures import FROZEN, unwrapped
 from fp8train.conversion.class_swap import forward_is_replaced, own_class, set_own_class
 from fp8train.dtensors import local_part
 from fp8train.formats.elements import FLOAT_DTYPES
+from fp8train.modules.attention import Fp8MultiheadAttention
 from fp8train.modules.base import Fp8Module, Weight
 from fp8train.modules.conv1d import TransposedFp8Linear
 from fp8train.modules.experts import Fp8Experts
@@ -45,6 +47,8 @@ def _has_experts_interface(cls: Any) -> bool:
 
 CONVERTERS = [
     Converter(lambda cls: cls is nn.Linear, Fp8Linear),
+    Converter(lambda cls: cls is NonDynamicallyQuantizableLinear, Fp8Linear),
+    Converter(lambda cls: cls is nn.MultiheadAttention, Fp8MultiheadAttention),
     Converter(_is_conv1d, TransposedFp8Linear),
     Converter(lambda cls: cls is GroupedLinear, Fp8GroupedLinear),
     Converter(_has_experts_interface, Fp8Experts),
@@ -63,13 +67,13 @@ def weights_of(module: nn.Module) -> list[Weight]:
     return [] if converter is None else converter.fp8_class._weights_of(module)
 
 
-def obstacle(module: nn.Module, parent: nn.Module) -> str:
+def obstacle(module: nn.Module, in_attention: bool = False) -> str:
     """Why a plain module with weights cannot be converted, whatever the patterns say, or ""."""
     cls = own_class(module)
-    if isinstance(parent, nn.MultiheadAttention):
-        return "MultiheadAttention never calls it"
     if isinstance(module, FrozenModule):
         return FROZEN
+    if cls is NonDynamicallyQuantizableLinear and not in_attention:  # its owner may never call it
+        return f"{cls.__name__} is a subclass of nn.Linear"
     if converter_for(cls) is None:
         base = next(filter(converter_for, cls.__mro__))
         return (
@@ -79,6 +83,8 @@ def obstacle(module: nn.Module, parent: nn.Module) -> str:
         return "its forward was replaced"
     if _has_experts_interface(cls) and not all(weight.shape[0] for weight in weights_of(module)):
         return "its weights are flattened; convert before sharding"
+    if isinstance(module, nn.MultiheadAttention) and not weights_of(unwrapped(module.out_proj)):
+        return "its out_proj is no linear layer"
     for parameter in module.parameters():
         if parameter.dtype not in FLOAT_DTYPES:
             return f"its parameters are {parameter.dtype}"

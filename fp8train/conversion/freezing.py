@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
+from fp8train.conversion.architectures import unwrapped
 from fp8train.conversion.class_swap import own_class, set_own_class
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.record import Record
+from fp8train.modules.attention_base import projection_shapes
 from fp8train.modules.frozen import FrozenLinear
+from fp8train.modules.frozen_attention import FrozenAttention
 from fp8train.modules.frozen_base import FrozenModule, buffer_names
 from fp8train.modules.frozen_grouped import FrozenExperts, FrozenGroupedLinear, input_gain_name
 from fp8train.modules.frozen_guards import install_guards
@@ -19,6 +22,7 @@ from fp8train.modules.frozen_merging import as_bits
 from fp8train.modules.grouped import GroupedLinear
 from fp8train.pickling import derive
 from fp8train.recipes import Recipe
+from fp8train.scaling.caster import Caster
 from fp8train.scaling.grouped_caster import GroupedCaster
 
 _CPU = torch.device("cpu")
@@ -53,6 +57,17 @@ def freeze_stacks(
         caster.rowwise, caster.slot, caster.counter = module._grad_scheme, None, None
     if kind is FrozenExperts:
         module._register()
+
+
+def freeze_attention(module: Any) -> None:
+    """Let plain or frozen attention follow its `out_proj`, which is frozen."""
+    last: Any = unwrapped(module.out_proj)
+    set_own_class(module, FrozenAttention)
+    module.recipe, module.backend = last.recipe, last.backend
+    caster = module._grad_caster = Caster(last.recipe, "grad", last.backend, _CPU)
+    caster.slot = caster.counter = None
+    for name in projection_shapes(module).keys() & module._parameters.keys():
+        module._parameters[name].requires_grad_(False)
 
 
 def _replace(

@@ -120,8 +120,8 @@ def build_report(
         )
     if overruled := [choice.overruled for choice in choices if choice.overruled]:
         notes.append(
-            f"A layer's experts convert as one, so {_count(overruled, 'weight')}, such as "
-            f"{overruled[0]!r}, followed the other weight."
+            f"A layer's experts or projections convert as one, so "
+            f"{_count(overruled, 'weight')}, such as {overruled[0]!r}, followed the other weight."
         )
     if groups:
         notes.append(

@@ -1,11 +1,11 @@
 """Which layers a conversion takes, with which recipe, and why it leaves the others."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from torch import nn
 
-from fp8train.conversion import architectures, converters
+from fp8train.conversion import architectures, converters, diffusion
 from fp8train.conversion.options import ConversionOptions
 from fp8train.conversion.patterns import Matcher
 from fp8train.modules.base import Fp8Module
@@ -45,32 +45,50 @@ def choose(model: nn.Module, options: ConversionOptions) -> list[Choice]:
     widths = {name: weights[-1].shape[-2] for name, weights in layers.items()}
     heads = architectures.output_heads(modules, widths)
     order = {pattern: at for at, pattern in enumerate(options.overrides)}  # the later wins a tie
-    choices, least = [], options.min_features
-    for name, weights in layers.items():
-        layer, parent = modules[name], modules[name.rpartition(".")[0]]
-        converted = isinstance(layer, Fp8Module)
-        by_hand = converted and "_plain_class" not in vars(layer)
+    skips = dict.fromkeys(heads, "output head") | diffusion.default_skips(layers, modules)
+    choices, least = {}, options.min_features
+    for unit in _units(layers, modules):
+        layer, reasons = modules[unit[0]], dict[str, str]()
+        by_hand = isinstance(layer, Fp8Module) and "_plain_class" not in vars(layer)
+        obstacles = (
+            converters.obstacle(modules[name], in_attention=len(unit) > 1)
+            for name in unit
+            if not isinstance(modules[name], Fp8Module)
+        )
+        obstacle = next(filter(None, obstacles), "")
         # The reason where no pattern matches. A layer that an earlier call included stays so.
-        default = "" if converted else _default_skip(name, modules, heads)
-        if not (default or by_hand) and min(min(w.shape[-2:]) for w in weights) < least:
+        default = "" if isinstance(layer, Fp8Module) else _default_skip(unit[0], modules, skips)
+        narrowest = min(min(w.shape[-2:]) for name in unit for w in layers[name])
+        if not (default or by_hand) and narrowest < least:
             default = f"narrower than min_features={least}"
-        obstacle = "" if converted else converters.obstacle(layer, parent)
-        reasons = {key: obstacle or _reason(key, included, excluded, default) for key in keys[name]}
+        for key in (key for name in unit for key in keys[name]):
+            reasons[key] = obstacle or _reason(key, included, excluded, default)
         reason = max(reasons.values(), key=bool)
 
         own = layer.recipe if by_hand and isinstance(layer, Fp8Module) else options.recipe
-        matches = {key: overridden[key] for key in keys[name] if key in overridden}
+        matches = {key: overridden[key] for key in reasons if key in overridden}
         wanted = {key: options.overrides[pattern] for key, (_, pattern) in matches.items()}
         best = min(matches.values(), key=lambda match: (match[0], -order[match[1]]), default=None)
         recipe = own if best is None else options.overrides[best[1]]
         overruled = (
             key
-            for key in keys[name]
+            for key in reasons
             if not reasons[key] and (reason or wanted.get(key, own) != recipe)
         )
         chosen = None if reason else recipe
-        choices.append(Choice(name, layer, chosen, reason, bool(matches), next(overruled, "")))
-    return choices
+        for name in unit:
+            first = next(overruled, "") if name == unit[0] else ""
+            choices[name] = Choice(name, modules[name], chosen, reason, bool(matches), first)
+    return [choices[name] for name in layers]
+
+
+def _units(layers: Collection[str], modules: Mapping[str, nn.Module]) -> list[list[str]]:
+    """What converts as one. Only converted attention calls its `out_proj`, so they go together."""
+    lasts = {k: v for k, v in architectures.output_projections(modules).items() if v in layers}
+    within = set(lasts.values())
+    return [
+        [name, lasts[name]] if name in lasts else [name] for name in layers if name not in within
+    ]
 
 
 def _reason(key: str, included: Matches, excluded: Matches, default: str) -> str:
@@ -79,9 +97,9 @@ def _reason(key: str, included: Matches, excluded: Matches, default: str) -> str
     return "" if key in included else default
 
 
-def _default_skip(name: str, modules: Mapping[str, nn.Module], heads: set[str]) -> str:
+def _default_skip(name: str, modules: Mapping[str, nn.Module], skips: Mapping[str, str]) -> str:
     if architectures.within_adapter(name, modules):
         return "adapter"
-    if name in heads:
-        return "output head"
+    if name in skips:
+        return skips[name]
     return architectures.ROUTER if architectures.is_router(name, modules) else ""

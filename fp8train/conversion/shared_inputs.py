@@ -19,8 +19,8 @@ def regroup(model: nn.Module) -> list[list[str]]:
     Returns the names in each group. Its members have equal widths, recipes and backends.
     """
     layers = {name: one for name, one in fp8_layers(model).items() if "input" in one._casters}
-    alike = defaultdict(list)
-    for number, (parent, names) in enumerate(fed_together(layers)):
+    modules, alike = named_modules(model, nn.Module), defaultdict(list)
+    for number, (parent, names) in enumerate(fed_together(layers, modules)):
         for name in names:
             layer = layers[name]
             width = layer._weights()[0].shape[-1]
@@ -38,7 +38,6 @@ def regroup(model: nn.Module) -> list[list[str]]:
                 own = layer._casters["input"] = copy.deepcopy(shared)
             own.members, own.observer = 1, shared.observer
 
-    modules = named_modules(model, nn.Module)
     for module in modules.values():
         shared_casts.stop_watching(module)
     for parent, names in groups:

@@ -230,6 +230,8 @@ def recipe_obstacle(weight: Weight) -> str:
         return "a high-precision GEMM reads the weight"
     if "parametrizations" in layer._modules:
         return "the weight is parametrized"
+    if weight.split:
+        return "cross-attention may cast the packed weight in parts"
     if weight.transposed:
         return "the weight is stored transposed"
     return "the weight is a group of matrices" if len(weight.shape) > 2 else ""

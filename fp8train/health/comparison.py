@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fp8train.conversion.architectures import output_projections
 from fp8train.conversion.convert import convert, revert
 from fp8train.conversion.options import Patterns, listed
 from fp8train.dtensors import is_dtensor
+from fp8train.health.attention_replay import replay_attention
 from fp8train.health.diagnosis import describe
 from fp8train.health.grouped_replay import GroupedReplay, replay_groups
 from fp8train.health.replay import LayerErrors, Replay
@@ -53,7 +55,7 @@ class Comparison:
     _selection: dict[str, Any]
     _notes: list[str]
     experts: dict[str, dict[str, int]] = field(default_factory=dict)
-    # For a weight of experts, all weights of its module. They can have only one recipe.
+    # For a weight of experts or attention, all weights of its module, which have one recipe.
     _siblings: dict[str, list[str]] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -200,6 +202,10 @@ def compare_recipes(
             if name in grouped:
                 replays |= (own := replay_groups(name, layer, resolved))
                 siblings |= {key: list(own) for key in own}
+            elif isinstance(layer, nn.MultiheadAttention):
+                replays |= (inner := replay_attention(name, layer, resolved))
+                unit = [*inner, output_projections({name: layer})[name]]
+                siblings |= dict.fromkeys(unit, unit)
             else:
                 replays[name] = Replay(name, layer, resolved)
         devices = {p.device.index for p in twin.parameters() if p.device.type == "cuda"}

@@ -34,11 +34,13 @@ class LayerErrors(NamedTuple):
 class Replay:
     """Hooks a plain layer. Every recipe sees the exact input and gradient, so errors are local."""
 
-    def __init__(self, name: str, layer: nn.Module, recipes: Mapping[str, Recipe]) -> None:
+    def __init__(self, name: str, layer: nn.Module | None, recipes: Mapping[str, Recipe]) -> None:
+        """Without a `layer`, the caller shows each product to `watch`."""
         self._name, self._recipes = name, recipes
         self._signal: dict[str, float] = defaultdict(float)
         self._noise: dict[tuple[str, str], float] = defaultdict(float)
-        layer.register_forward_hook(self._after_forward, with_kwargs=True, prepend=True)
+        if layer is not None:
+            layer.register_forward_hook(self._after_forward, with_kwargs=True, prepend=True)
 
     @property
     def called(self) -> bool:
@@ -54,15 +56,18 @@ class Replay:
 
     def _after_forward(
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
-    ) -> Tensor | None:
+    ) -> Tensor:
         input = args[0] if args else next(iter(kwargs.values()))
+        weight = layer.weight.t() if weights_of(layer)[0].transposed else layer.weight
+        return self.watch(input, weight, output)
+
+    def watch(self, input: Tensor, weight: Tensor, output: Tensor) -> Tensor:
+        """Returns what the model must go on with, in place of `output`."""
         if input.numel() == 0:
-            return None
-        x = input.detach().reshape(-1, input.shape[-1])
-        weight = layer.weight.detach()
-        weight = weight.t() if weights_of(layer)[0].transposed else weight
+            return output
+        needs = (input.requires_grad, weight.requires_grad)
+        x, weight = input.detach().reshape(-1, input.shape[-1]), weight.detach()
         self._compare(x, weight, None, ["forward"])
-        needs = (input.requires_grad, layer.weight.requires_grad)
         return on_gradient(output, needs, functools.partial(self._compare, x, weight))
 
     def _compare(self, x: Tensor, weight: Tensor, grad: Tensor | None, gemms: list[str]) -> None:

@@ -30,6 +30,7 @@ class Weight(NamedTuple):
     transposed: bool = False  # the parameter has those two dimensions the other way round
     # The roles whose cast also gathers or gates, which takes plain code a pass of its own.
     absorbs: tuple[str, ...] = ()
+    split: bool = False  # a call may cast runs of its rows apart
 
     @property
     def name(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from fp8train.scaling import changed_defaults
 from fp8train.scaling.scaled_module import ScaledModule, casters_of, join, named_modules
 
 VERSION = 1
@@ -69,12 +70,15 @@ def load_fp8_state_dict(
     live = _live_state(model)
     given = {key: value for key, value in state.items() if key != "version"}
     faults = {key: fault for key, value in given.items() if (fault := _fault(value, live.get(key)))}
-    if faults and strict:
-        key, fault = next(iter(faults.items()))
+    excused = changed_defaults.excused_keys(model, faults)
+    if strict and len(faults) > len(excused):
+        key, fault = next(one for one in faults.items() if one[0] not in excused)
         raise ValueError(
             f"FP8 state {key!r} {fault} ({len(faults)} entries do not fit); convert the model "
             "with the recipe that saved the state, or pass strict=False to drop them"
         )
+    if strict:
+        changed_defaults.warn(model, given)
     unfit = {key.rpartition(".")[0] for key in faults}
     dropped = [key for key in given if key.rpartition(".")[0] in unfit]
     for caster in casters_of(named_modules(model, ScaledModule).values()):

@@ -35,7 +35,7 @@ class WeightCache:
     def discard(self) -> None:
         self._made: Any = None
         self._parameter: Tensor | None = None  # that it was made from
-        self._request: tuple[bool, ...] = ()
+        self._request: tuple[int, ...] = ()
         self._sums: list[Tensor] = []
         self._mark: tuple[Any, ...] | None = None  # compiled code cannot take one
         self._compiled = False  # whether compiled code has used the cast
@@ -47,7 +47,7 @@ class WeightCache:
             self.missed_a_write |= unnoticed and not self._sums_agree()
         self.discard()
 
-    def cast(self, x: Tensor, request: tuple[bool, ...], make: Callable[[], Made]) -> Made:
+    def cast(self, x: Tensor, request: tuple[int, ...], make: Callable[[], Made]) -> Made:
         """`make()`, which casts `x`: only once, if `x` is the module's parameter or views it."""
         shown = self.module._parameters.get(self.name)
         if shown is None or _is_exporting():
@@ -63,7 +63,7 @@ class WeightCache:
             return make()
         return self.once(request, make)
 
-    def once(self, request: tuple[bool, ...], make: Callable[[], Made]) -> Made:
+    def once(self, request: tuple[int, ...], make: Callable[[], Made]) -> Made:
         """What `make()` gave for this `request`, unless the parameter has changed since."""
         mark = self._current_mark()
         if self._mark is None and self._made is not None and self._sums_agree():
@@ -74,7 +74,7 @@ class WeightCache:
             self._parameter, self._mark, self._request = self._source(), mark, request
         return self._made
 
-    def _in_graph(self, request: tuple[bool, ...], make: Callable[[], Made]) -> Made:
+    def _in_graph(self, request: tuple[int, ...], make: Callable[[], Made]) -> Made:
         """One graph makes the cast and returns it. A second one takes it as an input."""
         if self._made is None:
             self._made, self._parameter, self._request = make(), self._source(), request

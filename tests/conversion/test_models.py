@@ -295,11 +295,12 @@ def test_transformer_encoder_never_takes_the_fast_path_around_fp8(mode):
     model = nn.TransformerEncoder(layer, 2).train(mode == "train")
     plain = copy.deepcopy(model)
     report = convert(model)
-    assert list(report.converted) == [f"layers.{i}.linear{j}" for i in (0, 1) for j in (1, 2)]
-    assert report.fp8_share == 0.5
+    names = "self_attn.in_proj_weight", "self_attn.out_proj", "linear1", "linear2"
+    assert list(report.converted) == [f"layers.{i}.{name}" for i in (0, 1) for name in names]
+    assert report.fp8_share == 1
     padding = torch.arange(10) >= torch.tensor([[10], [6], [3]]) if "padding" in mode else None
     x = torch.randn(3, 10, 32)
     with torch.set_grad_enabled(mode == "train"), counting_gemms() as gemms:
         got, expected = (one(x, src_key_padding_mask=padding) for one in (model, plain))
-    assert gemms.call_count == 4
+    assert gemms.call_count == 8
     assert_close(got, expected, "delayed")

@@ -34,7 +34,9 @@ class PartlyDetached(Mlp):
 def converted():
     encoder = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0)
     model = nn.Sequential(Mlp(), encoder, nn.Linear(16, 16).requires_grad_(False))
-    model.report = fp8train.convert(model, overrides={"1.linear1": "nvfp4", "1.linear2": "mxfp8"})
+    overrides = {"1.linear1": "nvfp4", "1.linear2": "mxfp8"}
+    # That commit skipped attention by itself.
+    model.report = fp8train.convert(model, overrides=overrides, exclude="1.self_attn")
     return model
 
 
