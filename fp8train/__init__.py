@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fp8train import old_pickles
+from fp8train.conversion import freezing  # noqa: F401 - pickles may name the frozen modules
 from fp8train.conversion.convert import convert, revert
 from fp8train.distributed.attach import attach, update_scales
 from fp8train.modules.caching import cached_weights

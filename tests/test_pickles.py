@@ -16,7 +16,7 @@ import fp8train
 from fp8train.recipes import DelayedScaling
 from tests.layer_support import train
 from tests.support import assert_same_bits, assert_same_state
-from tests.version_1.models import MODELS
+from tests.version_1.models import MODELS, frozen
 
 FOLDER = Path(__file__).with_name("version_1")
 
@@ -92,7 +92,8 @@ def test_a_new_pickle_names_one_function_of_ours_and_goes_on_exactly(name):
 
 
 def test_pickles_open_in_a_process_that_has_imported_nothing(tmp_path):
-    torch.save(MODELS["frozen"](), tmp_path / "new.pt")
+    fp8train.convert(model := MODELS["converted"]())  # its attention too
+    torch.save(frozen(lambda: model), tmp_path / "new.pt")
     program = """
 import sys, torch
 new, (old, *_) = (torch.load(path, weights_only=False) for path in sys.argv[1:])

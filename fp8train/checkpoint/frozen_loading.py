@@ -168,8 +168,8 @@ def freeze_modules(
         # The saved model ran these in high precision.
         if isinstance(module, Fp8Module) and "forward" not in module.recipe.high_precision:
             revert(module)
-    for layer, attention in _attention_by_layer(modules).items():
-        if isinstance(layer, FrozenModule):
+    for last, attention in _attention_by_layer(modules).items():
+        if isinstance(last, FrozenModule):
             revert(attention)
             freeze_attention(attention)
 

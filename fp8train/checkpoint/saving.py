@@ -279,7 +279,10 @@ def _quantized(
 
 def _storable(stem: str, module: Fp8Module, state: Mapping[str, Any]) -> list[Weight]:
     """All of the module's weights or, with a warning, none."""
-    if isinstance(module, nn.MultiheadAttention):
+    if isinstance(module, nn.MultiheadAttention) and any(
+        isinstance(one, Fp8Module) and one.recipe == module.recipe
+        for one in module.out_proj.modules()
+    ):
         return []  # nothing is lost: a frozen load casts them by the recipe of `out_proj`
     weights = module._weights()
     dense = [(weight.parameter, len(weight.shape)) for weight in weights] == [("weight", 2)]

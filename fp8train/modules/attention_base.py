@@ -76,8 +76,13 @@ class ProjectingAttention(nn.MultiheadAttention):
                 out, weights = out[0], None if weights is None else weights[0]
             elif not self.batch_first:
                 out = out.transpose(0, 1)
-            out = self.out_proj(out.flatten(-2))
+            out = self._project_out(out)
         return out, weights.mean(-3) if weights is not None and average_attn_weights else weights
+
+    def _project_out(self, heads: Tensor) -> Tensor:
+        """Passes by an adapter, as torch's module does: PEFT merges it into the weight first."""
+        layer = self.out_proj._modules.get("base_layer") or self.out_proj
+        return layer(heads.flatten(-2))
 
     def _batch_major(self, x: Tensor) -> Tensor:
         """`[batch, length, features]`."""
@@ -181,6 +186,6 @@ class ProjectingAttention(nn.MultiheadAttention):
             if weights is not None:
                 weights = weights.masked_fill(padding[:, None, :, None], 0)
             kept = [one[:length] for one, length in zip(out, lengths, strict=True)]
-            return self.out_proj(torch.cat(kept).flatten(-2))
+            return self._project_out(torch.cat(kept))
 
         return map_nested(x, attend), weights

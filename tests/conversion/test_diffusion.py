@@ -135,9 +135,9 @@ def test_a_run_that_had_those_layers_in_fp8_resumes_with_a_warning():
     fp8train.update_scales(model)
     saved = fp8train.fp8_state_dict(model)
     convert(fresh)
-    with pytest.raises(ValueError, match="'stray.input.counter' belongs to no FP8 layer"):
+    with pytest.raises(ValueError, match=r"'stray.input.counter' belongs to no FP8 layer"):
         fp8train.load_fp8_state_dict(fresh, saved | {"stray.input.counter": torch.ones(1)})
-    with pytest.warns(UserWarning, match="modulation or final layers.*name them in include"):
+    with pytest.warns(UserWarning, match=r"modulation or final layers.*name them in include"):
         dropped = fp8train.load_fp8_state_dict(fresh, saved)
     kept = {key: value for key, value in saved.items() if key not in dropped}
     assert_same_state(fp8train.fp8_state_dict(fresh), kept)

@@ -4,12 +4,12 @@ import copy
 import pickle
 import warnings
 from pathlib import Path
+from random import Random
 from unittest import mock
 
+import peft
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 import fp8train
@@ -78,9 +78,12 @@ def counting(name):
 
 
 @pytest.mark.filterwarnings("ignore:Support for mismatched")
-@settings(max_examples=150)
-@given(st.randoms(use_true_random=True))
-def test_unquantized_it_equals_torchs_module(random):
+def test_unquantized_it_equals_torchs_module():
+    for seed in range(200):
+        compare_a_random_call(Random(seed))
+
+
+def compare_a_random_call(random):
     def flags(*names):
         return {name: random.random() < 0.5 for name in names}
 
@@ -102,7 +105,7 @@ def test_unquantized_it_equals_torchs_module(random):
     called |= random.choice([{}, {"key_padding_mask": mask(*batch, keys)}])
     tensors, training = inputs(form, plain, *shapes), random.random() < 0.7
     got, expected = (results(one.train(training), tensors, **called) for one in (ours, plain))
-    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(got, expected, msg=lambda text: f"{form} {built} {called}: {text}")
 
 
 @pytest.mark.parametrize("average", [False, True])
@@ -212,7 +215,7 @@ def test_copies_pickles_and_saved_state_go_on_exactly(recipe):
     for one in others:
         assert_same_state(everything(one), everything(model))
     histories = [v for k, v in fp8train.fp8_state_dict(model).items() if k.endswith("history")]
-    assert all(history[0].count_nonzero() == 2 for history in histories)
+    assert all(history[-1].count_nonzero() == 2 for history in histories)
 
 
 def test_a_released_run_resumes_and_is_told_that_attention_changed():
@@ -249,10 +252,31 @@ def test_both_caches_keep_the_bits_and_cast_each_part_once():
 
 
 def test_it_compiles_to_one_graph_with_eager_results():
-    eager, compiled = (seq2seq(DelayedScaling(cache_weight=True)) for _ in range(2))
-    train(eager, range(2))
-    train(torch.compile(compiled, fullgraph=True, backend="aot_eager"), range(2))
-    torch.testing.assert_close(everything(compiled), everything(eager))
+    eager, _ = pair(DelayedScaling(cache_weight=True))
+    module = copy.deepcopy(eager)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        tensors, mask = inputs("cross", eager), torch.randn(5, 7)
+        got, expected = (results(one, tensors, attn_mask=mask) for one in (compiled, eager))
+        torch.testing.assert_close(got, expected)
+        fp8train.update_scales(module), fp8train.update_scales(eager)
+    assert_same_state(everything(module), everything(eager))
+
+
+@pytest.mark.parametrize("convert_first", [False, True])
+def test_a_lora_adapter_on_attention_gets_the_plain_models_gradients(convert_first):
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, target_modules=["self_attn"], init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    plain, x = nn.TransformerEncoderLayer(32, 2, 32, dropout=0.0), torch.randn(8, 3, 32)
+    ours = copy.deepcopy(plain) if convert_first else adapted(copy.deepcopy(plain))
+    assert len(convert(ours, UNQUANTIZED).converted) == 4
+    models = adapted(ours) if convert_first else ours, adapted(plain)
+    trained = [[p for p in model.parameters() if p.requires_grad] for model in models]
+    grads = (torch.autograd.grad(m(x), own, x) for m, own in zip(models, trained, strict=True))
+    torch.testing.assert_close(*grads)
 
 
 def test_health_sees_every_projection():
@@ -287,6 +311,13 @@ def test_a_frozen_model_computes_what_the_trained_one_did(recipe, tmp_path):
     checkpoint.load(plain := Seq2Seq(), path)
     assert_same_bits(plain.pool.q_proj_weight, model.pool.q_proj_weight)
     assert_close(plain.pool.out_proj.weight, model.pool.out_proj.weight, recipe)
+
+
+def test_a_file_warns_if_out_proj_cannot_give_the_recipe(tmp_path):
+    ours, _ = pair("delayed")
+    fp8train.revert(ours.out_proj)
+    with pytest.warns(UserWarning, match="the file holds it unquantized"):
+        checkpoint.save(ours, tmp_path / "model.safetensors")
 
 
 def test_frozen_attention_passes_gradients_and_refuses_a_subclass(tmp_path):

@@ -86,7 +86,7 @@ def named_by_diffusers(model, tensors):
 @pytest.mark.parametrize("recipe", ROUNDING)
 @pytest.mark.parametrize("build", [flux, models.flux2, models.qwen_image, models.wan])
 def test_every_tensor_is_where_the_original_layout_has_it(build, recipe, out, tiny_qwen_image):
-    model = converted(build(), recipe)
+    model = converted(build(), recipe, include="*", exclude="proj_out")
     export(model, out, format="comfyui")
     tensors, state = decoded(out), model.state_dict()
     assert len(descriptions(load_file(out))) >= 14
@@ -187,7 +187,7 @@ def test_fp8_inputs_without_a_scale_stay_in_high_precision(out):
 
 
 def test_layers_that_comfyui_would_misread_stay_in_high_precision(out):
-    model = converted(flux(), "nvfp4", exclude=[f"{ATTENTION}.to_k"])
+    model = converted(flux(), "nvfp4", include="time_text_embed", exclude=[f"{ATTENTION}.to_k"])
     notes, tensors = export(model, out, format="comfyui"), load_file(out)
     assert "schemes differ" in notes and "packed width" in notes
     for name, width in {QKV: 128, "img_in": 64, "txt_in": 32, "vector_in.in_layer": 32}.items():
