@@ -16,7 +16,7 @@ import fp8train
 from fp8train.recipes import DelayedScaling
 from tests.layer_support import train
 from tests.support import assert_same_bits, assert_same_state
-from tests.version_1.models import MODELS
+from tests.version_1.models import MODELS, frozen
 
 FOLDER = Path(__file__).with_name("version_1")
 
@@ -38,7 +38,13 @@ def test_a_released_model_opens_whole_and_trains_as_a_new_one(name):
     expected = MODELS[name]()
     expected.load_state_dict(weights)
     fp8train.load_fp8_state_dict(expected, scales)
-    assert str(getattr(model, "report", "")) == str(getattr(expected, "report", ""))
+    # Only the lines on attention differ, which that release could not convert.
+    old, new = (str(getattr(one, "report", "")).splitlines() for one in (model, expected))
+    old, new = ([line.split() for line in x if "self_attn" not in line] for x in (old, new))
+    assert old[1:] == new[1:]
+    if name == "converted":
+        assert model.report.fp8_share == expected.report.fp8_share
+        assert model.report.skipped.keys() == expected.report.skipped.keys()
     for one in (model, expected):
         train(one, range(2), width=16)
     assert_same_state(everything(model), everything(expected))
@@ -86,7 +92,8 @@ def test_a_new_pickle_names_one_function_of_ours_and_goes_on_exactly(name):
 
 
 def test_pickles_open_in_a_process_that_has_imported_nothing(tmp_path):
-    torch.save(MODELS["frozen"](), tmp_path / "new.pt")
+    fp8train.convert(model := MODELS["converted"]())  # its attention too
+    torch.save(frozen(lambda: model), tmp_path / "new.pt")
     program = """
 import sys, torch
 new, (old, *_) = (torch.load(path, weights_only=False) for path in sys.argv[1:])
