@@ -9,7 +9,7 @@ from fp8train.formats.grouped import GroupedTensor, Groups
 from fp8train.health.grouped_journal import GroupedJournal
 from fp8train.health.grouped_measure import measure_groups, nonfinite_by_group, rows_by_group
 from fp8train.health.measure import gain_ratio
-from fp8train.health.probe import Probe, copies_are_alike, flatten_copies, probes
+from fp8train.health.probe import Probe, flatten_copies, probes
 from fp8train.health.worst_expert import GroupedTrack, Load
 from fp8train.kernels import dispatch
 from fp8train.kernels.grouped_ops import from_tensors
@@ -36,7 +36,7 @@ class GroupedProbe(Probe[GroupedTrack]):
         weighted = operand == "input" and weight.parameter in weight.module._weighted
         # Weights are cast as they are stored, so forward may be the one that reads the transpose.
         flipped = operand == "weight" and weight.transposed
-        alike = copies_are_alike(caster) and not weighted
+        alike = caster.copies_are_alike and not weighted
         copies = ("columnwise", "rowwise") if flipped and not alike else ("rowwise", "columnwise")
         first, second = (
             GroupedTrack([name], operand, copy, scheme, load=load, number=caster.number)

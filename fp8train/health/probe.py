@@ -63,11 +63,6 @@ class Probe(Generic[T]):
         return fresh
 
 
-def copies_are_alike(caster: Caster) -> bool:
-    """Whether the columnwise copy is the rowwise one, transposed."""
-    return caster.rowwise.transposable and caster.rowwise == caster.columnwise
-
-
 def flatten_copies(copies: Sequence[QuantizedTensor | None]) -> list[Tensor | None]:
     """Three tensors for each copy, as the operators take them."""
     parts: list[Tensor | None] = []
@@ -81,7 +76,7 @@ class DenseProbe(Probe[Track]):
         self, caster: Caster, layers: list[str], operand: str, journal: Journal, chain: Tensor
     ) -> None:
         rowwise = columnwise = Track(layers, operand, "rowwise", caster.rowwise)
-        if not copies_are_alike(caster):
+        if not caster.copies_are_alike:
             columnwise = Track(layers, operand, "columnwise", caster.columnwise)
         super().__init__(caster, (rowwise, columnwise), journal, chain)
 

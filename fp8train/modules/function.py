@@ -13,6 +13,7 @@ from fp8train.formats import QuantizedTensor
 from fp8train.kernels import dispatch
 from fp8train.kernels.interface import Cast, Epilogue, as_matrix, with_leading
 from fp8train.modules.operands import Matrix, Operand
+from fp8train.modules.partial_backward import caster_for_pass, wanted_gradients
 from fp8train.recipes.base import GEMMS, Recipe
 from fp8train.scaling.caster import Caster
 
@@ -91,10 +92,17 @@ class LinearFunction(torch.autograd.Function):
         check_gradient(grad)
         call, saved, (x_dtype, w_dtype, b_dtype) = ctx.call, ctx.saved_tensors, ctx.dtypes
         (x_restorer, w_restorer), gemms = ctx.restorers, call.gemms
-        need_x, need_w = w_restorer is not None, x_restorer is not None
-        qg = _cast_gradient(
-            grad, call, need_x, need_w, b_dtype if ctx.needs_input_grad[2] else None
-        )
+        wanted, possible = wanted_gradients(ctx), (w_restorer is not None, x_restorer is not None)
+        need_x, need_w = possible[0] and wanted[0], possible[1] and wanted[1]
+        rowwise = need_x and gemms.grad_input.quantized
+        columnwise = need_w and gemms.grad_weight.quantized
+        casts, bias = rowwise or columnwise, b_dtype if wanted[2] else None
+        caster = caster_for_pass(ctx, call.grad_caster, (need_x, need_w), possible, casts)
+        note_backward(caster, call.training, need_w)
+        if casts:
+            qg = caster.cast(grad, rowwise, columnwise, call.training, column_sum=bias)
+        else:
+            qg = Cast(None, None, _column_sum(grad, bias) if bias else None)
 
         grad_x = grad_w = None
         if need_x:
@@ -112,20 +120,8 @@ def data_of(matrix: Matrix) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.data
 
 
-def _cast_gradient(
-    grad: Tensor, call: Call, need_x: bool, need_w: bool, bias: torch.dtype | None
-) -> Cast:
-    """The copies that the GEMMs need and, given its dtype, the bias gradient."""
-    note_backward(call.grad_caster, call.training, need_w)
-    rowwise = need_x and call.gemms.grad_input.quantized
-    columnwise = need_w and call.gemms.grad_weight.quantized
-    if rowwise or columnwise:
-        return call.grad_caster.cast(grad, rowwise, columnwise, call.training, column_sum=bias)
-    return Cast(
-        None,
-        None,
-        as_matrix(grad).contiguous().sum(0, dtype=torch.float32).to(bias) if bias else None,
-    )
+def _column_sum(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return as_matrix(grad).contiguous().sum(0, dtype=torch.float32).to(dtype)
 
 
 def note_backward(grad_caster: Caster, training: bool, need_w: bool) -> None:

@@ -18,6 +18,7 @@ from fp8train.kernels.routing import Rows
 from fp8train.modules.function import Gemm, Gemms, check_gradient, data_of, note_backward
 from fp8train.modules.grouped_operands import activation, padded_rows
 from fp8train.modules.operands import Matrix, Operand
+from fp8train.modules.partial_backward import caster_for_pass, wanted_gradients
 from fp8train.scaling.grouped_caster import GroupedCaster, is_flipped
 
 
@@ -76,8 +77,9 @@ class GroupedFunction(torch.autograd.Function):
         groups = Groups(starts, owners, targets)
         call, (x_restorer, w_restorer) = ctx.call, ctx.restorers
         gemms, (x_dtype, w_dtype, b_dtype) = call.gemms, ctx.dtypes
-        need_x, need_w, need_b, need_factors = ctx.needs_input_grad[:4]
-        g, g_t = _cast_gradient(grad, groups, call, w_restorer is not None, need_w)
+        need_x, need_w, need_b, need_factors = wanted_gradients(ctx)[:4]
+        through = w_restorer is not None and (need_x or need_factors)
+        g, g_t = _cast_gradient(ctx, grad, groups, through, need_w)
 
         grad_x = grad_w = grad_b = grad_factors = None
         if g is not None:
@@ -138,16 +140,22 @@ def _multiply_within(
 
 
 def _cast_gradient(
-    grad: Tensor, groups: Groups, call: GroupedCall, need_x: bool, need_w: bool
+    ctx: Any, grad: Tensor, groups: Groups, need_x: bool, need_w: bool
 ) -> tuple[Matrix | None, Matrix | None]:
     """The padded gradient for the input's GEMM, and its transpose for the weights'."""
+    call: GroupedCall = ctx.call
     rowwise = need_x and call.gemms.grad_input.quantized
     columnwise = need_w and call.gemms.grad_weight.quantized
     g: Matrix | None = None
     g_t: Matrix | None = None
     if (caster := call.grad_caster) is not None:
+        possible, casts = (
+            (ctx.restorers[1] is not None, ctx.needs_input_grad[1]),
+            rowwise or columnwise,
+        )
+        caster = caster_for_pass(ctx, caster, (need_x, need_w), possible, casts)
         note_backward(caster, call.training, need_w)
-        if rowwise or columnwise:
+        if casts:
             g, g_t, _ = caster.cast_rows(grad, groups, rowwise, columnwise, call.training)
     if need_x != rowwise or need_w != columnwise:
         plain = padded_rows(grad, groups)

@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from fp8train.scaling.weight_cache import WeightCache, is_inference_cast
 
 # Sees each recorded training-mode cast: its input, any producer, its result and the frozen gains.
 Observer = Callable[[Tensor, Producer | None, Any, Delayed | None], None]
-
+Kind = TypeVar("Kind", bound="Caster")
 
 # Backward passes without a step, after which we warn. The lower limit applies if as many optimizer
 # steps have gone by, which gradient accumulation does not explain.
@@ -88,6 +88,11 @@ class Caster:
         # `torch.load(map_location=...)` puts the tensors elsewhere than they were saved from.
         devices = (tensor.device for tensor in self.state().values())
         self.device = next(devices, torch.device("cpu"))
+
+    @property
+    def copies_are_alike(self) -> bool:
+        """Whether the columnwise copy is the rowwise one, transposed."""
+        return self.rowwise.transposable and self.rowwise == self.columnwise
 
     def cast(
         self,
@@ -180,6 +185,20 @@ class Caster:
             made = cast(x, rowwise, columnwise, training)
             memo = self._memo = Memo(weakref.ref(source), stamp, made, sums=sums)
         return memo.cast
+
+    def for_second_pass(self: Kind, casts_now: bool) -> Kind:
+        """A stand-in for the later half of a split backward, which is not counted as a new pass.
+
+        It records amaxes in the same slot. If the first half `casts_now`, the stand-in rounds with
+        that cast's random bits, and shows the observer only a copy that has other values.
+        """
+        second = object.__new__(type(self))
+        vars(second).update(vars(self), backward_passes=0)
+        if casts_now:
+            second.counter = None if self.counter is None else self.counter.clone()
+            if self.copies_are_alike:
+                second.observer = None
+        return second
 
     def forget(self) -> None:
         self._memo = None
