@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,8 +16,24 @@ ROLES = ("input", "weight", "grad")
 GEMMS = ("forward", "grad_input", "grad_weight")
 
 
+def _refuse_change(recipe: "Recipe", field: str, value: object) -> None:
+    """A frozen dataclass's `__setattr__`, except that a field may be given the value it has.
+
+    Before Lightning logs hyperparameters, it writes each field of a dataclass back to a copy.
+    """
+    if field in recipe.__dataclass_fields__:
+        own = getattr(recipe, field)
+        allowed = type(value) is type(own) and value == own
+    else:  # as in any subclass of a frozen dataclass that is not itself decorated
+        allowed = "__dataclass_fields__" not in vars(type(recipe))
+    if not allowed:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field {field!r}")
+    object.__setattr__(recipe, field, value)
+
+
+# Abstract, since LightningCLI takes no subclass in place of a concrete dataclass.
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Recipe(ABC):
     """How a layer quantizes the operands of its three GEMMs: the base of all recipes.
 
     The GEMMs are "forward", "grad_input" and "grad_weight"; their operands are the "input", the
@@ -52,6 +69,9 @@ class Recipe:
     fp8_all_gather: bool = False
 
     def __post_init__(self) -> None:
+        # Here, since `dataclass` gives each subclass its own, and refuses one in the class body.
+        if type(self).__setattr__ is not _refuse_change:
+            type(self).__setattr__ = _refuse_change  # type: ignore[method-assign, assignment]
         self._set_gemms("high_precision")
         for field in dataclasses.fields(self):
             if field.type is bool and not isinstance(getattr(self, field.name), bool):
@@ -59,9 +79,14 @@ class Recipe:
         if not isinstance(self.recompute_weight, bool | None):
             raise self._invalid("recompute_weight", "true, false or None")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A file's fields are checked as arguments are."""
+        vars(self).update(state)
+        self.__post_init__()
+
+    @abstractmethod
     def scheme(self, role: str) -> Scheme:
         """The `Scheme` that quantizes the operand `role`: "input", "weight" or "grad"."""
-        raise NotImplementedError
 
     def columnwise_scheme(self, role: str) -> Scheme:
         """The `Scheme` that quantizes the transpose of the operand `role`, for backward."""

@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fp8train.checkpoint.storage.safetensors_io import why_unstorable
+from fp8train.recipes.names import RECIPES, portable, resolve
 
 # The classes that a file may refer to by name, with their subclasses.
 _CLASSES = (nn.Module, Optimizer, LRScheduler, DictConfig, ListConfig)
@@ -78,6 +79,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "scalar": lambda v: v.numpy()[()],
     "sparse": lambda v: torch.sparse_coo_tensor(*v, check_invariants=True),
     "class": lambda v: _find(v, _CLASSES),
+    "recipe": resolve,
     "enum": lambda v: _find(v[0], (enum.Enum,))[v[1]],
 }
 
@@ -122,6 +124,8 @@ class _Encoder:
             return "dict", [[self.encode(k, path), self.encode(v, (*path, k))] for k, v in pairs]
         if kind in _TAGS:
             return _TAGS[kind], self.encode(_SIMPLER[_TAGS[kind]][1](value), path)
+        if kind in RECIPES.values():
+            return "recipe", self.encode(portable(value), path)
         if kind is collections.OrderedDict:
             metadata = self.encode(getattr(value, "_metadata", None), (*path, "_metadata"))
             return "ordered_dict", {"items": self.encode(dict(value), path), "metadata": metadata}
