@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8train.scaling.scaled_module import ScaledModule, casters_of, join, named_modules
+from fp8train.scaling.state_keys import match_keys
 
 VERSION = 1
 
@@ -43,7 +44,8 @@ def load_fp8_state_dict(
     """Restore what `fp8_state_dict` returned. A layer that is not in `state` has no history.
 
     Args:
-        model: A model that was converted as the saved one was.
+        model: A model that was converted as the saved one was. Either may be within the wrappers
+            of Fabric, PEFT or DDP.
         state: The saved state.
         strict: If false, drop each entry that fits no layer, with the rest of its operand's state.
 
@@ -68,7 +70,10 @@ def load_fp8_state_dict(
         )
     live = _live_state(model)
     given = {key: value for key, value in state.items() if key != "version"}
-    faults = {key: fault for key, value in given.items() if (fault := _fault(value, live.get(key)))}
+    places = {key: [live[one] for one in found] for key, found in match_keys(given, live).items()}
+    faults = {
+        key: fault for key, value in given.items() if (fault := _fault(value, places.get(key)))
+    }
     if faults and strict:
         key, fault = next(iter(faults.items()))
         raise ValueError(
@@ -81,15 +86,17 @@ def load_fp8_state_dict(
         caster.reset()
     for key in given:
         if key.rpartition(".")[0] not in unfit:
-            live[key].copy_(given[key])
+            for place in places[key]:
+                place.copy_(given[key])
     return dropped
 
 
-def _fault(value: Tensor, live: Tensor | None) -> str | None:
-    if live is None:
+def _fault(value: Tensor, places: list[Tensor] | None) -> str | None:
+    if places is None:
         return "belongs to no FP8 layer of this model"
-    if value.shape != live.shape or value.dtype != live.dtype:
-        return f"must be {live.dtype} {list(live.shape)}, got {value.dtype} {list(value.shape)}"
+    for live in places:
+        if value.shape != live.shape or value.dtype != live.dtype:
+            return f"must be {live.dtype} {list(live.shape)}, got {value.dtype} {list(value.shape)}"
     if not (value.isfinite() & (value >= 0)).all():
         return "holds a negative or non-finite value"
     return None
