@@ -1,6 +1,8 @@
 """Resuming sharded runs, and the files that a sharded model writes."""
 
+import re
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -64,6 +66,42 @@ def assert_resumes_exactly(build, data, path):
 @on_ranks(2)
 def test_fsdp2_resumes_exactly(recipe, tmp_path):
     assert_resumes_exactly(lambda: shard(converted(recipe)), own_batch, tmp_path)
+
+
+def run_the_docs(block, model, optimizer, path):
+    """Block 0 of "Resuming" saves and block 1 resumes. Returns what it printed."""
+    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text(encoding="utf-8")
+    code = re.findall(r"```python\n(.*?)```", page.partition("## Resuming")[2], re.DOTALL)[block]
+    said = []
+    names = {**globals(), "model": model, "optimizer": optimizer, "print": said.append}
+    exec(code.replace('"run"', repr(str(path))), names)
+    return "".join(said)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kept"),
+    [
+        ("delayed", "delayed", "e[45]m"),
+        ("delayed", "rowwise", None),
+        ("rowwise", "delayed", None),
+        ("delayed", "nvfp4", None),
+        ("delayed", DelayedScaling(history_length=4), None),
+        ("delayed", DelayedScaling(formats="e4m3"), "e4m3"),
+    ],
+)
+@on_ranks(2)
+def test_the_documented_resume_keeps_what_fits_and_names_the_rest(old, new, kept, tmp_path):
+    model, resumed = shard(converted(old)), shard(converted(new))
+    train(model, optimizer := optimizer_for(model), range(1))
+    run_the_docs(0, model, optimizer, tmp_path)
+    saved, fresh = fp8train.fp8_state_dict(model), fp8train.fp8_state_dict(resumed)
+    said = run_the_docs(1, resumed, optimizer_for(resumed), tmp_path)
+
+    fitting = {key: value for key, value in saved.items() if kept and re.search(kept, key)}
+    assert_same_state(fp8train.fp8_state_dict(resumed), fresh | fitting)
+    assert {key for key in saved if key in said} == saved.keys() - fitting.keys() - {"version"}
+    for got, expected in zip(resumed.parameters(), model.parameters(), strict=True):
+        assert torch.equal(got.to_local(), expected.to_local())
 
 
 @on_ranks(2)
