@@ -149,10 +149,8 @@ def _cast_gradient(
     g: Matrix | None = None
     g_t: Matrix | None = None
     if (caster := call.grad_caster) is not None:
-        possible, casts = (
-            (ctx.restorers[1] is not None, ctx.needs_input_grad[1]),
-            rowwise or columnwise,
-        )
+        possible = ctx.restorers[1] is not None, ctx.needs_input_grad[1]
+        casts = rowwise or columnwise
         caster = caster_for_pass(ctx, caster, (need_x, need_w), possible, casts)
         note_backward(caster, call.training, need_w)
         if casts:
