@@ -25,6 +25,7 @@ from fp8train.checkpoint.quantizing import as_trained
 from fp8train.checkpoint.sharded_stacks import gather_matrix
 from fp8train.checkpoint.storage.paths import Location, PathLike
 from fp8train.checkpoint.storage.safetensors_io import why_unstorable
+from fp8train.distributed import fsdp_internals
 from fp8train.dtensors import compute_device, is_dtensor
 from fp8train.modules.base import Fp8Module, Weight
 from fp8train.modules.frozen import FrozenLinear
@@ -59,6 +60,14 @@ def save(model: nn.Module, path: PathLike, *, shard_size: int = SHARD_SIZE) -> N
     """
     file = Location.of(path)
     with_contents(model, lambda contents: native.write(contents, file, shard_size))
+
+
+def needs_every_rank(model: nn.Module) -> bool:
+    """Whether all ranks must call `save`, since the model is sharded. If not, one is enough."""
+    # After a forward pass alone, FSDP2 may still show a unit's gathered parameters.
+    return bool(next(fsdp_internals.sharded_parameters(model), None)) or any(
+        map(is_dtensor, (*model.parameters(), *model.buffers()))
+    )
 
 
 def unwrap(model: nn.Module) -> nn.Module:
