@@ -30,7 +30,7 @@ def export(
 ) -> None:
     """Write a Hugging Face folder that transformers and servers load as it is.
 
-    Whatever had to change on the way is reported as a warning. If the model holds DTensors, every
+    Whatever had to change on the way is reported as a warning. If the model is sharded, every
     rank must call this.
 
     Args:
@@ -105,7 +105,7 @@ def iter_weights(
     """The names and tensors that `export` would write, for a server's weight reload.
 
     Each weight is gathered and quantized when its turn comes, so do not step the optimizer
-    meanwhile. A module's tensors come together. If the model holds DTensors, every rank must
+    meanwhile. A module's tensors come together. If the model is sharded, every rank must
     iterate to the end, and each gets whole tensors.
 
     Args:

@@ -20,6 +20,7 @@ from fp8train.checkpoint.contents import (
     Stack,
     prefixes,
 )
+from fp8train.checkpoint.flat_shards import FlatShards
 from fp8train.checkpoint.layouts import native
 from fp8train.checkpoint.quantizing import as_trained
 from fp8train.checkpoint.sharded_stacks import gather_matrix
@@ -43,7 +44,7 @@ def save(model: nn.Module, path: PathLike, *, shard_size: int = SHARD_SIZE) -> N
     """Write a model, with its FP8 layers' weights quantized as they are in eval mode.
 
     The file is replaced in one step, or not at all, and the model is not changed. If the model
-    holds DTensors, every rank must call this.
+    is sharded, as DTensors or by FSDP1 or ZeRO-3, every rank must call this.
 
     Args:
         model: A plain, converted, frozen or sharded model.
@@ -51,7 +52,8 @@ def save(model: nn.Module, path: PathLike, *, shard_size: int = SHARD_SIZE) -> N
         shard_size: Above this many bytes, the file becomes shards and `<path>.index.json`.
 
     Raises:
-        ValueError: A tensor cannot be stored, or the ranks hold different tensors.
+        ValueError: A tensor cannot be stored, the ranks hold different tensors, or FSDP1's
+            wrapper lies outside `model`.
         OSError: The file cannot be written. The previous one is still whole.
         RuntimeError: On the other ranks, if rank 0 failed.
 
@@ -65,18 +67,23 @@ def save(model: nn.Module, path: PathLike, *, shard_size: int = SHARD_SIZE) -> N
 def needs_every_rank(model: nn.Module) -> bool:
     """Whether all ranks must call `save`, since the model is sharded. If not, one is enough."""
     # After a forward pass alone, FSDP2 may still show a unit's gathered parameters.
-    return bool(next(fsdp_internals.sharded_parameters(model), None)) or any(
-        map(is_dtensor, (*model.parameters(), *model.buffers()))
+    return (
+        any(fsdp_internals.sharded_parameters(model))
+        or any(map(is_dtensor, (*model.parameters(), *model.buffers())))
+        or FlatShards(model).are_split
     )
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model beneath Fabric's and DDP's wrappers."""
+    """The model beneath Fabric's, DDP's and DeepSpeed's wrappers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     model = model._modules.get("_original_module") or model
     model = model._modules.get("_orig_mod") or model
-    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    is_engine = any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__)
+    if is_engine or isinstance(model, nn.parallel.DistributedDataParallel):
+        return model.get_submodule("module")
+    return model
 
 
 def weight_key(name: str) -> str:
@@ -125,31 +132,53 @@ def stand_ins(modules: Mapping[str, nn.Module], key: str) -> list[str]:
     return []
 
 
-def _captured(model: nn.Module) -> tuple[dict[str, Any], Callable[[Fetch], Contents], Fetch]:
-    """The model's state, a function that describes it, and one that reads or gathers from it."""
-    model = unwrap(model)
-    spelled, modules = model.state_dict(), modules_by_weight(model)
-    state = {plain_name(key): value for key, value in spelled.items()}
-    describe = functools.partial(_describe, state, versions_in(spelled), modules, identities(model))
+class _Capture:
+    """A model's state, with the means to describe it and to read or gather from it."""
 
-    # A stack is asked for once per matrix, but its parametrization can only compute all of them.
-    parametrized = functools.lru_cache(1)(lambda key: _parametrized_weight(*holder(modules, key)))
+    def __init__(self, model: nn.Module) -> None:
+        model = unwrap(model)
+        self._flat, self._modules = FlatShards(model), modules_by_weight(model)
+        with self._flat.standing_in():
+            spelled, self._identity = self._flat.state_dict(), identities(model)
+        self.state = {plain_name(key): value for key, value in spelled.items()}
+        self._versions = versions_in(spelled)
+        self.is_sharded = self._flat.are_split or any(map(is_dtensor, self.state.values()))
+        # A stack is asked for once per matrix, but its parametrization can only compute them all.
+        self._parametrized: tuple[str, Tensor] | None = None
 
-    def fetch(key: str, index: int | None) -> Tensor:
-        value: Any = state[key] if key in state else parametrized(key)
+    def describe(self, fetch: Fetch) -> Contents:
+        with self._flat.standing_in():
+            return _describe(
+                self.state, self._versions, self._modules, self._identity, self._flat, fetch
+            )
+
+    def is_local(self, key: str) -> bool:
+        """Whether one rank can fetch it alone."""
+        value = self.state.get(key)
+        return not (value is None or is_dtensor(value) or value in self._flat)
+
+    def fetch(self, key: str, index: int | None) -> Tensor:
+        value: Any = self.state[key] if key in self.state else self._computed(key)
+        if value in self._flat:
+            return self._flat.read(value, index)
         if index is not None:
             return gather_matrix(value, index) if is_dtensor(value) else value[index]
         return _on_mesh_device(value).full_tensor() if is_dtensor(value) else value
 
-    return state, describe, fetch
+    def _computed(self, key: str) -> Tensor:
+        if self._parametrized is None or self._parametrized[0] != key:
+            with self._flat.standing_in():
+                weight = _parametrized_weight(*holder(self._modules, key), self._flat)
+            self._parametrized = key, weight
+        return self._parametrized[1]
 
 
 def contents_on_every_rank(model: nn.Module) -> Contents:
     """For a sharded model, all ranks must read the same entries in the same order."""
-    state, describe, fetch = _captured(model)
-    if any(map(is_dtensor, state.values())):
-        _check_same_tensors(state)
-    return describe(fetch)
+    capture = _Capture(model)
+    if capture.is_sharded:
+        _check_same_tensors(capture.state)
+    return capture.describe(capture.fetch)
 
 
 @torch.no_grad()
@@ -158,24 +187,24 @@ def with_contents(model: nn.Module, job: Callable[[Contents], Result]) -> Result
 
     The other ranks gather what rank 0 calls for, so an error there cannot leave them waiting.
     """
-    state, describe, fetch = _captured(model)
-    if not any(map(is_dtensor, state.values())):
-        return job(describe(fetch))
-    _check_same_tensors(state)
+    capture = _Capture(model)
+    if not capture.is_sharded:
+        return job(capture.describe(capture.fetch))
+    _check_same_tensors(capture.state)
     if dist.get_rank() != 0:
         while (message := _broadcast(None))[0] == "gather":
-            fetch(*message[1:])
+            capture.fetch(*message[1:])
         if message[0] == "failed":
             raise RuntimeError(f"rank 0 could not write the checkpoint: {message[1]}")
         return message[1]
 
     def gather(key: str, index: int | None) -> Tensor:
-        if key not in state or is_dtensor(state[key]):
+        if not capture.is_local(key):
             _broadcast(("gather", key, index))
-        return fetch(key, index)
+        return capture.fetch(key, index)
 
     try:
-        result = job(describe(gather))
+        result = job(capture.describe(gather))
     except Exception as error:
         _broadcast(("failed", str(error)))
         raise
@@ -205,15 +234,15 @@ def _on_mesh_device(tensor: Any) -> Any:
     return tensor.to(compute_device(tensor))
 
 
-def _parametrized_weight(module: Any, weight: str) -> Tensor:
+def _parametrized_weight(module: Any, weight: str, flat: FlatShards) -> Tensor:
     """In training mode, reading a spectral norm's weight would advance its power iteration."""
     function = module.parametrizations[weight]
     modes = {part: part.training for part in function.modules()}
     # A parametrization of DTensors may run collectives, so they must be on the mesh's device.
     shards = {
-        name: _on_mesh_device(parameter)
+        name: flat.read(parameter) if parameter in flat else _on_mesh_device(parameter)
         for name, parameter in function.named_parameters()
-        if is_dtensor(parameter)
+        if is_dtensor(parameter) or parameter in flat
     }
     try:
         for part in modes:
@@ -231,13 +260,14 @@ def _describe(
     versions: dict[str, Any],
     modules: Mapping[str, nn.Module],
     identity: Mapping[str, int],
+    flat: FlatShards,
     fetch: Fetch,
 ) -> Contents:
     contents, rest = Contents("the model", "model", {}, versions=versions), {}
     for key, value in state.items():
         if not isinstance(value, Tensor):
             warnings.warn(f"{key!r} is not a tensor, so the file leaves it out", stacklevel=2)
-        elif reason := why_unstorable(value):
+        elif reason := why_unstorable(value.new_empty(0, device="cpu") if value in flat else value):
             raise ValueError(f"the model's {key!r} {reason}")
         else:
             rest[key] = value

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from fp8train.scaling.scaled_module import plain_name
 
 
 def is_managed(module: nn.Module) -> bool:
@@ -124,3 +126,100 @@ def _unshard(unit: Any, *args: Any, **kwargs: Any) -> None:
 def shards(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     for sharded in sharded_parameters(model):
         yield from ((module, name, sharded.parameter) for module, name in sharded.places)
+
+
+class FlatRange(NamedTuple):
+    """This rank's elements of a parameter that was flattened, and then cut among ranks."""
+
+    places: list[tuple[nn.Module, str]]  # the modules that have it, each with its name there
+    shape: torch.Size
+    strides: tuple[int, ...] | None  # if it was not contiguous
+    values: Tensor
+    start: int  # where `values` lie in the flattened parameter; they may run on into padding
+    group: Any  # the ranks that hold the ranges, or None if each holds all
+    device: torch.device  # where it is computed with
+
+
+def is_fsdp1_wrapper(module: nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in module._modules and "_handle" in vars(module)
+
+
+def _wrappers(model: nn.Module) -> list[Any]:
+    return list(filter(is_fsdp1_wrapper, model.modules()))
+
+
+def flat_ranges(model: nn.Module) -> Iterator[FlatRange]:
+    """Each parameter that FSDP1 has flattened, unless `summon_full_params` shows it whole."""
+    wrappers = _wrappers(model)
+    _check_root_is_within(model, wrappers)
+    for handle in filter(None, (wrapper._handle for wrapper in wrappers)):
+        flat = handle.flat_param
+        if any(extension is not None for extension in flat._param_extensions):
+            raise ValueError("FSDP1 over tensor parallelism cannot be gathered; use fully_shard")
+        if handle._training_state.name != "SUMMON_FULL_PARAMS":
+            yield from _ranges_of(handle)
+        elif handle.uses_sharded_strategy and handle.is_sharded(flat):
+            raise ValueError(
+                "within summon_full_params(rank0_only=True) this rank has only shards; "
+                "call this outside it, on every rank"
+            )
+
+
+def _ranges_of(handle: Any) -> Iterator[FlatRange]:
+    flat, group = handle.flat_param, handle.process_group if handle.uses_sharded_strategy else None
+    # From the first forward pass on, the flat parameter may point at a gathered or rounded copy.
+    shard = getattr(flat, "_local_shard", flat).detach()
+    places: dict[Any, list[Any]] = {(one.module, one.param_name): [] for one in flat._param_infos}
+    for tied in flat._shared_param_infos:
+        places[tied.prim_module, tied.prim_param_name].append((tied.module, tied.param_name))
+    records = flat._shard_param_infos, flat._shapes, flat._strides, flat._contiguities
+    for first, own, shape, strides, contiguous in zip(places, *records, strict=True):
+        yield FlatRange(
+            [first, *places[first]],
+            shape,
+            None if contiguous else strides,
+            shard.narrow(0, own.offset_in_shard or 0, own.numel_in_shard or 0),
+            own.intra_param_start_idx or 0,
+            group,
+            handle.device,
+        )
+
+
+def _check_root_is_within(model: nn.Module, wrappers: list[Any]) -> None:
+    """A module does not know the wrapper above it, which alone can tell what its shards are."""
+    wrapped = {module for wrapper in wrappers for module in wrapper.modules()}
+    outside = [module for module in model.modules() if module not in wrapped]
+    own = (parameter for module in outside for parameter in module.parameters(recurse=False))
+    flattened = [parameter for parameter in own if hasattr(parameter, "_fsdp_flattened")]
+    # Without `use_orig_params`, plain attributes take the place of the parameters.
+    hidden = any(
+        isinstance(value, Tensor) and value._base is not None
+        for module in outside
+        if vars(module).get("_fsdp_use_orig_params") is False
+        for value in vars(module).values()
+    )
+    if hidden or (flattened and all(parameter.dim() == 1 for parameter in flattened)):
+        raise ValueError(
+            f"this {type(model).__name__} holds only shards of its weights, since it lies within a "
+            "FullyShardedDataParallel; pass that wrapper, which in Lightning is "
+            "trainer.strategy.model"
+        )
+
+
+def tables_without_flat_parameters(model: nn.Module) -> dict[tuple[nn.Module, str], Any]:
+    """By module and attribute, what lists the parameters where FSDP1 has added its own."""
+    return {
+        (module, "_parameters"): {k: v for k, v in module._parameters.items() if k != "_flat_param"}
+        for module in model.modules()
+        if "_flat_param" in module._parameters
+    }
+
+
+def buffer_dtypes(model: nn.Module) -> dict[int, torch.dtype]:
+    """By a buffer's id, its dtype before FSDP1's mixed precision, which a state dict restores."""
+    return {
+        id(buffer): wrapper._buffer_name_to_orig_dtype.get(plain_name(name), buffer.dtype)
+        for wrapper in _wrappers(model)
+        if wrapper.mixed_precision.buffer_dtype is not None
+        for name, buffer in wrapper.module.named_buffers()
+    }

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from unittest import mock
 
 import torch
@@ -91,6 +92,14 @@ def tensor_parallel(model, over=None, sequence=False):
     for block in model.blocks:
         parallelize_module(block, over, plan)
     return model
+
+
+def deepspeed_on_cpu():
+    os.environ.update(DS_ACCELERATOR="cpu", RANK=str(dist.get_rank()), WORLD_SIZE="2")
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be built from C++
+    return deepspeed
 
 
 def batch(step, part=0, parts=1, width=WIDTH):

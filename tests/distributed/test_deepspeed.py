@@ -1,22 +1,17 @@
 """Real DeepSpeed on two gloo ranks. Its optimizers step flat fp32 copies of the weights."""
 
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
 
 import fp8train
-from tests.distributed.common import converted, own_batch
+from tests.distributed.common import converted, deepspeed_on_cpu, own_batch
 from tests.distributed.launch import on_ranks
 from tests.support import assert_same_state
 
 
 def train(stage, recipe, end_steps):
-    os.environ.update(DS_ACCELERATOR="cpu", RANK=str(dist.get_rank()), WORLD_SIZE="2")
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be built from C++
+    deepspeed = deepspeed_on_cpu()
     model = converted(recipe)
     groups = [{"params": [p for p in model.parameters() if p.dim() == dim]} for dim in (1, 2)]
     config = {

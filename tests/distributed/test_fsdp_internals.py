@@ -51,6 +51,7 @@ def test_the_layout_of_a_gathered_parameter_is_the_one_before_sharding():
 
 def test_no_other_file_has_one():
     names = [*" ".join(NAMES.values()).split(), "_unsharded_dtensor_spec", "_tp_spec"]
+    names += ["_flat_param", "_param_infos", "_shard_param_infos", "_local_shard"]  # FSDP1's
     pattern = re.compile(rf"\b({'|'.join(names)})\b")
     files = Path(fp8train.__file__).parent.rglob("*.py")
     assert [file for file in files if pattern.search(file.read_text(encoding="utf-8"))] == [SOURCE]
