@@ -132,7 +132,9 @@ class Fp8Module(ScaledModule):
         # FSDP1 replaces parameters by plain attributes; a parametrized weight is costly to read.
         parameter = next(self.parameters(), None)
         if parameter is None:
-            parameter = getattr(self, self._weights()[0].parameter)
+            parameter = getattr(self, self._weights()[0].parameter, None)
+        if parameter is None:  # within FSDP1's own `to`; the state then moves in the next call
+            return next(iter(self._casters.values())).device
         return compute_device(parameter)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Fp8Module":

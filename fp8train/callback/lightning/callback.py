@@ -29,8 +29,8 @@ class FP8Callback(CallbackBase, pl.Callback):
         report: The conversion's report, or None until the Trainer has run.
 
     Raises:
-        ValueError, TypeError: An option is wrong or, once it runs, the Trainer's precision or
-            strategy cannot be used.
+        ValueError, TypeError: An option is wrong or, once it runs, the Trainer's precision
+            cannot be used.
 
     Example:
         >>> import lightning
@@ -47,7 +47,7 @@ class FP8Callback(CallbackBase, pl.Callback):
         return "FP8Callback"
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        _check_trainer(trainer, self._save_fp8)
+        _check_trainer(trainer)
         self._module = None
         # Layers may yet be made in the module's `setup` or `configure_model`.
         StrategyHooks.of(trainer).arm(self._convert, self._save_fp8)
@@ -106,6 +106,16 @@ class FP8Callback(CallbackBase, pl.Callback):
             "from the pytorch_lightning package needs it in one: callbacks=[FP8Callback()]"
         )
 
+    def on_init_end(self, *_: Any, **__: Any) -> NoReturn:
+        """Only transformers' Trainer calls this."""
+        raise TypeError(
+            "FP8Callback is for Lightning's Trainer. For transformers' Trainer, pass "
+            "callbacks=[fp8train.FP8TrainerCallback()], which takes the same options"
+        )
+
+    # What that Trainer calls first on a callback that `add_callback` gave it.
+    on_train_begin = on_prediction_step = on_init_end
+
     def state_dict(self) -> dict[str, Any]:
         if self._module is None:
             return dict(self._waiting_state or {})
@@ -132,11 +142,10 @@ class FP8Callback(CallbackBase, pl.Callback):
 FP8Callback.__module__ = "fp8train.callback"  # the public path, for pickles and saved configs
 
 
-def _check_trainer(trainer: pl.Trainer, save_fp8: bool) -> None:
+def _check_trainer(trainer: pl.Trainer) -> None:
     precision = str(trainer.precision)
     # By name, since the classes may come from either of Lightning's packages.
-    parts = (trainer.precision_plugin, trainer.strategy)
-    kinds = {kind.__name__ for part in parts for kind in type(part).__mro__}
+    kinds = {kind.__name__ for kind in type(trainer.precision_plugin).__mro__}
     if rivals := kinds & {"TransformerEnginePrecision", "BitsandbytesPrecision"}:
         raise ValueError(
             f"{rivals.pop()} replaces the linear layers that FP8Callback converts; "
@@ -145,9 +154,4 @@ def _check_trainer(trainer: pl.Trainer, save_fp8: bool) -> None:
     if precision.startswith("64"):
         raise ValueError(
             f"FP8Callback needs a 16-bit or 32-bit precision, got precision={precision!r}"
-        )
-    if save_fp8 and (flat := kinds & {"FSDPStrategy", "DeepSpeedStrategy"}):
-        raise ValueError(
-            f"{flat.pop()} keeps weights in a form from which no FP8 file can be written; "
-            "pass save_fp8=False, or shard with ModelParallelStrategy and fully_shard"
         )

@@ -10,8 +10,10 @@ import lightning.pytorch as pl
 from torch import Tensor, nn
 
 from fp8train import checkpoint
+from fp8train.checkpoint.flat_shards import FlatShards
+from fp8train.checkpoint.saving import needs_every_rank
 from fp8train.checkpoint.storage import paths
-from fp8train.dtensors import is_dtensor
+from fp8train.distributed.fsdp_internals import is_fsdp1_wrapper
 
 
 def beside(path: paths.PathLike) -> str:
@@ -19,13 +21,32 @@ def beside(path: paths.PathLike) -> str:
     return re.sub(r"(\.[A-Za-z]\w*)?/*$", ".fp8.safetensors", os.fspath(path), count=1)
 
 
-def write(trainer: pl.Trainer, path: paths.PathLike, weights: Mapping[str, Any]) -> None:
-    """Every rank calls this. `weights` stand in for the module's own of the same names."""
-    module = trainer.lightning_module
-    if trainer.is_global_zero or any(map(is_dtensor, module.parameters())):
-        with _holding(module, weights):
-            # `link` may have pointed this name at the FP8 file of another checkpoint.
-            checkpoint.save(module, paths.Location.of(beside(path)).as_alias())
+def write(trainer: pl.Trainer, path: paths.PathLike, average: Mapping[str, Any] | None) -> None:
+    """Every rank calls this, and shares a failure. `average` stands in for the module's weights."""
+    model: Any = trainer.strategy.model
+    if not is_fsdp1_wrapper(model):  # only that wrapper knows the shards of the root unit
+        model = trainer.lightning_module
+    if average is not None and FlatShards(model).are_split:
+        raise ValueError(
+            "no FP8 file can be written of averaged weights under FSDPStrategy or ZeRO stage 3; "
+            "pass save_fp8=False"
+        )
+    if needs_every_rank(model):
+        return _save(model, path, average)
+    try:
+        if trainer.is_global_zero:
+            _save(model, path, average)
+    except Exception as error:
+        trainer.strategy.broadcast(str(error))
+        raise
+    if (failure := trainer.strategy.broadcast(None)) is not None:
+        raise RuntimeError(f"rank 0 could not write the checkpoint: {failure}")
+
+
+def _save(model: nn.Module, path: paths.PathLike, average: Mapping[str, Any] | None) -> None:
+    with _holding(model, average or {}):
+        # `link` may have pointed this name at the FP8 file of another checkpoint.
+        checkpoint.save(model, paths.Location.of(beside(path)).as_alias())
 
 
 def remove(path: paths.PathLike) -> None:

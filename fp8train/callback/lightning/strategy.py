@@ -60,7 +60,7 @@ class StrategyHooks:
         **kwargs: Any,
     ) -> None:
         # Under weight averaging a checkpoint's model is the average, not the live one.
-        averaged = checkpoint["state_dict"] if "current_model_state" in checkpoint else {}
+        averaged = checkpoint["state_dict"] if "current_model_state" in checkpoint else None
         original(checkpoint, filepath, *args, **kwargs)
         if self._save_fp8:
             fp8_files.write(self._trainer, filepath, averaged)

@@ -2,7 +2,6 @@ import codecs
 import inspect
 import re
 
-import lightning.pytorch as pl
 import pytest
 from lightning.pytorch.plugins import Precision
 from omegaconf import OmegaConf
@@ -104,16 +103,11 @@ class TransformerEnginePrecision(Precision):
     """The real one needs its library."""
 
 
-class FSDPStrategy(pl.strategies.SingleDeviceStrategy):
-    """The real one needs a GPU."""
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"precision": "64-true"}, "needs a 16-bit or 32-bit precision, got precision='64-true'"),
         ({"plugins": TransformerEnginePrecision()}, "replaces the linear layers"),
-        ({"strategy": FSDPStrategy()}, "no FP8 file can be written; pass save_fp8=False"),
     ],
 )
 def test_what_cannot_work_is_refused_at_setup(options, message):
@@ -121,3 +115,16 @@ def test_what_cannot_work_is_refused_at_setup(options, message):
     with pytest.raises(ValueError, match=message):
         trainer(FP8Callback(), **options).fit(model, data())
     assert type(model.body[0]) is nn.Linear
+
+
+def test_the_trainer_of_transformers_is_told_which_callback_to_use(tmp_path):
+    import transformers
+
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    advice = r"for Lightning's Trainer.*fp8train\.FP8TrainerCallback\(\)"
+    with pytest.raises(TypeError, match=advice):
+        transformers.Trainer(Model(), arguments, callbacks=[FP8Callback()])
+    late = transformers.Trainer(Model(), arguments, train_dataset=data().dataset)
+    late.add_callback(FP8Callback())
+    with pytest.raises(TypeError, match=advice):
+        late.train()

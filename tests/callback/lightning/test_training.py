@@ -50,6 +50,31 @@ def test_equals_a_plain_loop_with_validation_between_steps(recipe):
     assert_same_training(model, plain_loop(recipe))
 
 
+@pytest.mark.parametrize("whole", [True, False], ids=["the module", "a part"])
+def test_a_compiled_model_equals_an_eager_one_and_resumes(whole, tmp_path):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def compiled(model):
+        if whole:
+            return torch.compile(model, backend=backend, fullgraph=True)
+        model.body.compile(backend=backend, fullgraph=True)
+        return model
+
+    torch._dynamo.reset()
+    fit(compiled(Model()), FP8Callback()).save_checkpoint(path := tmp_path / "first.ckpt")
+    resumed = fit(compiled(model := Model()), FP8Callback(), ckpt_path=path, max_epochs=2)
+    resumed.save_checkpoint(tmp_path / "compiled.ckpt")
+    fit(eager := Model(), FP8Callback(), max_epochs=2).save_checkpoint(tmp_path / "eager.ckpt")
+    assert any("torch.ops.fp8train" in graph for graph in graphs)
+    assert_same_training(model, eager)
+    files = (tmp_path / f"{stem}.fp8.safetensors" for stem in ("compiled", "eager"))
+    assert len({file.read_bytes() for file in files}) == 1
+
+
 def test_accumulation_and_clipping():
     fit(model := Model(), FP8Callback(), accumulate_grad_batches=2, gradient_clip_val=0.1)
     assert_same_training(model, plain_loop(accumulate=2, clip=0.1))
