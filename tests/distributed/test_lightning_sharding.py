@@ -9,7 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
-from torch.distributed.fsdp import FullOptimStateDictConfig, FullyShardedDataParallel
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+)
 from torch.distributed.fsdp.wrap import wrap
 
 import fp8train
@@ -44,23 +48,27 @@ class CpuDeepSpeed(DeepSpeedStrategy):
 
 
 @contextlib.contextmanager
-def fsdp_on_cpu():
-    """Lightning names FSDP's device by its index, which a CPU lacks.
+def on_cpu():
+    """Make up for what FSDP assumes of a GPU, and undo DeepSpeed's patch of `F.linear`.
 
-    And torch counts on offloading to copy each gathered moment. On a CPU it copies nothing, so
-    Adam's second moment would overwrite the first in a full checkpoint, with or without FP8.
+    Lightning names FSDP's device by its index, which a CPU lacks. And torch counts on offloading
+    to copy what it gathers for a full checkpoint. On a CPU nothing is copied, so with or without
+    FP8, Adam's second moment would overwrite the first, and torch 2.11 would read freed weights.
     """
     init = FullyShardedDataParallel.__init__
 
-    def on_cpu(self, *args, **kwargs):
+    def init_on_cpu(self, *args, **kwargs):
         init(self, *args, **kwargs | {"device_id": torch.device("cpu")})
 
-    def not_offloaded(offload_to_cpu, rank0_only):
-        return FullOptimStateDictConfig(offload_to_cpu=False, rank0_only=rank0_only)
+    def not_offloaded(config):
+        return lambda offload_to_cpu, rank0_only: config(False, rank0_only)
 
+    weights, moments = map(not_offloaded, (FullStateDictConfig, FullOptimStateDictConfig))
     with (
-        mock.patch.object(FullyShardedDataParallel, "__init__", on_cpu),
-        mock.patch("torch.distributed.fsdp.api.FullOptimStateDictConfig", not_offloaded),
+        mock.patch.object(FullyShardedDataParallel, "__init__", init_on_cpu),
+        mock.patch("torch.distributed.fsdp.FullStateDictConfig", weights),
+        mock.patch("torch.distributed.fsdp.api.FullOptimStateDictConfig", moments),
+        mock.patch("torch.nn.functional.linear", torch.nn.functional.linear),
     ):
         yield
 
@@ -128,8 +136,7 @@ def fit(module, strategy, path, epochs, ckpt_path=None, recipe="delayed", **opti
         **options,
     )
     loader = torch.utils.data.DataLoader([own_batch(step) for step in range(STEPS)], None)
-    with fsdp_on_cpu():
-        trainer.fit(module, loader, loader, ckpt_path=ckpt_path)
+    trainer.fit(module, loader, loader, ckpt_path=ckpt_path)
     return trainer
 
 
@@ -182,6 +189,7 @@ BLOCKS = {"auto_wrap_policy": {Block}}
     ids=["default", "sharded state", "checkpointing", "flat parameters", "wrapped by hand"],
 )
 @on_ranks(2)
+@on_cpu()
 def test_fsdp_strategy(kind, options, tmp_path):
     net = check(kind, lambda: fsdp(**options), tmp_path)
     plain = converted()
@@ -191,6 +199,7 @@ def test_fsdp_strategy(kind, options, tmp_path):
 
 
 @on_ranks(2)
+@on_cpu()
 def test_fsdp_strategy_in_mixed_precision(tmp_path):
     net = check(Module, lambda: fsdp(**BLOCKS), tmp_path, precision="bf16-mixed")
     assert net.stem.weight.dtype == torch.float32
@@ -207,12 +216,14 @@ def test_fsdp_strategy_in_mixed_precision(tmp_path):
     ids=["1", "2", "3", "3 under zero.Init"],
 )
 @on_ranks(2)
+@on_cpu()
 def test_deepspeed_strategy(stage, kind, precision, recipe, tmp_path):
     check(kind, lambda: zero(stage), tmp_path, recipe, precision=precision)
 
 
 @pytest.mark.parametrize("stage", [None, 2, 3], ids=["fsdp", "stage 2", "stage 3"])
 @on_ranks(2)
+@on_cpu()
 def test_a_failure_on_rank_0_reaches_the_others(stage, tmp_path):
     trainer = fit(Module(), zero(stage) if stage else fsdp(**BLOCKS), tmp_path, 1)
     (tmp_path / "blocked.fp8.safetensors").mkdir(exist_ok=True)
@@ -225,6 +236,7 @@ def test_a_failure_on_rank_0_reaches_the_others(stage, tmp_path):
 
 @pytest.mark.parametrize("stage", [None, 3], ids=["fsdp", "stage 3"])
 @on_ranks(2)
+@on_cpu()
 def test_validating_after_a_fit_keeps_the_layers_and_their_scales(stage, tmp_path):
     module = BuiltLate() if stage else WrappedByHand()
     trainer = fit(module, zero(stage) if stage else fsdp(), tmp_path, 1)
@@ -237,6 +249,7 @@ def test_validating_after_a_fit_keeps_the_layers_and_their_scales(stage, tmp_pat
 
 
 @on_ranks(2)
+@on_cpu()
 def test_averaged_weights_are_not_swapped_for_the_live_shards(tmp_path):
     trainer = fit(Module(), fsdp(), tmp_path, 1)
     averaged = {"state_dict": {}, "current_model_state": {}}  # as `WeightAveraging` leaves it
