@@ -55,6 +55,7 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/bin/uv
 $(FLOOR)/.installed: pyproject.toml | $(FLOOR)/bin/uv
 	$(@D)/bin/uv pip compile --quiet --python $(@D)/bin/python --resolution lowest-direct --no-deps \
 		--extra export --extra report pyproject.toml > $(@D)/lowest.txt
+	echo 'pyarrow<26  # later ones need NumPy 2, and do not declare it' >> $(@D)/lowest.txt
 	$(INSTALL) --constraints $(@D)/lowest.txt
 	touch $@
 
