@@ -1,8 +1,8 @@
 """FP8 training for PyTorch and Lightning.
 
 `convert(model)` makes a model's linear layers run in FP8, and `FP8Callback()` does so within a
-Lightning Trainer. `recipes` has the ways of scaling, `checkpoint` the files, and `health` the
-monitor of numerics.
+Lightning Trainer, as `FP8TrainerCallback()` does within Hugging Face's. `recipes` has the ways of
+scaling, `checkpoint` the files, and `health` the monitor of numerics.
 """
 
 import importlib
@@ -22,12 +22,13 @@ from fp8train.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fp8train import checkpoint, health
-    from fp8train.callback import FP8Callback
+    from fp8train.callback import FP8Callback, FP8TrainerCallback
 
 old_pickles.install()
 
 __all__ = [
     "FP8Callback",
+    "FP8TrainerCallback",
     "Fp8GroupedLinear",
     "Fp8Linear",
     "Fp8NormLinear",
@@ -46,9 +47,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import Lightning, and the larger packages, only for those who use them."""
-    if name == "FP8Callback":
-        return importlib.import_module("fp8train.callback").FP8Callback
+    """Import the trainers, and the larger packages, only for those who use them."""
+    if name in ("FP8Callback", "FP8TrainerCallback"):
+        return getattr(importlib.import_module("fp8train.callback"), name)
     if name in ("checkpoint", "health"):
         return importlib.import_module(f"fp8train.{name}")
     raise AttributeError(f"module 'fp8train' has no attribute {name!r}")

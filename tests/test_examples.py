@@ -55,9 +55,11 @@ def test_the_hugging_face_trainer_learns_and_resumes_exactly(run):
     assert last < 0.8 * first
     state = fp8_state_dict(whole["model"])
     assert state["model.layers.0.mlp.down_proj.grad.e5m2.history"][0, :2].all()
-    file = Path("llama-fp8/model.fp8.safetensors").read_bytes()
+    file = Path("llama-fp8/checkpoint-30/fp8/model.fp8.safetensors")
+    written = file.read_bytes()
+    file.unlink()
 
     resumed = run("huggingface_trainer.py", "llama-fp8/checkpoint-20")
     assert_same_state(resumed["model"].state_dict(), whole["model"].state_dict())
     assert_same_state(fp8_state_dict(resumed["model"]), state)
-    assert Path("llama-fp8/model.fp8.safetensors").read_bytes() == file
+    assert file.read_bytes() == written

@@ -9,7 +9,7 @@ from fp8train.checkpoint import saving
 from fp8train.checkpoint.contents import SHARD_SIZE, Contents, Layer, Plain
 from fp8train.checkpoint.diffusers.exporting import Export as DiffusersExport
 from fp8train.checkpoint.export_options import ExportOptions
-from fp8train.checkpoint.huggingface import adapters, folder
+from fp8train.checkpoint.huggingface import adapters, folder, trainer_folder
 from fp8train.checkpoint.huggingface.folder import Base
 from fp8train.checkpoint.huggingface.planning import Planner
 from fp8train.checkpoint.layouts import tensors
@@ -35,7 +35,8 @@ def export(
 
     Args:
         model_or_path: A transformers or diffusers model, a module around one, or any path or Hub
-            name that `load` reads. A transformers model's LoRA adapters are merged on the way.
+            name that `load` reads, or a folder from a run with `FP8TrainerCallback`. A
+            transformers model's LoRA adapters are merged on the way.
         out_dir: The folder to write, or the file for "comfyui": a local path or an fsspec URL.
         format: "compressed-tensors", "deepseek" or "bf16". A diffusers model takes "comfyui", or
             "bf16" for a diffusers folder.
@@ -73,6 +74,8 @@ def export(
         saving.with_contents(
             model, lambda own: write(adapters.merged(model, own), folder.base_of(model, base))
         )
+    elif trained := trainer_folder.open_trained(model, base, options.note):
+        write(*trained)
     elif base:
         write(open_source(model), None)
     else:

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SRC",
-        help="a `train` run, an FP8 file, a Lightning checkpoint or a Hugging Face folder",
+        help="a `train` run, an FP8 file, a trainer's checkpoint or a Hugging Face folder",
     )
     parser.add_argument("out", metavar="OUT", help="the folder to write; for comfyui, the file")
     parser.add_argument(

@@ -50,10 +50,10 @@ def base_in(folder: Location) -> Base:
     if not (folder / CONFIG).is_file():
         raise FileNotFoundError(f"{folder} has no {CONFIG}, so it is not a Hugging Face folder")
     config = parse_json((folder / CONFIG).read(), folder / CONFIG)
-    return Base(_unquantized(config), _companions(folder), folder)
+    return Base(_unquantized(config), companions_in(folder), folder)
 
 
-def _companions(folder: Location) -> dict[str, bytes]:
+def companions_in(folder: Location) -> dict[str, bytes]:
     names = folder.names()
     found = sorted({name for pattern in hub.COMPANIONS for name in fnmatch.filter(names, pattern)})
     return {name: (folder / name).read() for name in found if (folder / name).is_file()}
@@ -86,7 +86,7 @@ def base_of(model: nn.Module, given: PathLike | None) -> Base | None:
     try:
         if origin := given or inner.config.name_or_path:
             base.folder = locate(origin)
-            base.companions = _companions(base.folder)
+            base.companions = companions_in(base.folder)
     except FileNotFoundError:
         if given:
             raise

@@ -83,7 +83,7 @@ def stored_model(shard: Shard) -> Contents:
     weights = _decode(shard, state.get("state_dict", {}), lazy)
     callback = state.get("callbacks", {}).get("FP8Callback", {})
     callback = _decode(shard, callback, lambda name: shard.tensors[name].read())
-    contents = _model(shard.file, weights, callback)
+    contents = as_converted(shard.file, weights, callback)
     contents.verify, contents.versions = lambda: native.verify([shard]), versions_in(weights)
     return contents
 
@@ -111,7 +111,7 @@ def model_in(file: Location, checkpoint: Mapping[str, Any]) -> Contents:
             part = functools.partial(_matrix, value) if value.dim() == 3 else None
             entry = Plain(value.dtype, tuple(value.shape), value.detach().clone, part)
             entries[key] = lazy.setdefault(json_tree.same_memory(value), entry)
-    contents = _model(file, entries, checkpoint.get("callbacks", {}).get("FP8Callback", {}))
+    contents = as_converted(file, entries, checkpoint.get("callbacks", {}).get("FP8Callback", {}))
     contents.versions = versions_in(weights)
     return contents
 
@@ -165,7 +165,9 @@ def _unpickle(file: Location, stand_ins: bool) -> tuple[dict[str, Any], int]:
     return checkpoint, verified
 
 
-def _model(file: Location, weights: Mapping[str, Any], callback: Mapping[str, Any]) -> Contents:
+def as_converted(
+    file: Location, weights: Mapping[str, Any], callback: Mapping[str, Any]
+) -> Contents:
     """The layers that the callback converted are quantized, as in the FP8 file beside `file`."""
     tensors = {plain_name(key): value for key, value in weights.items() if type(value) is Plain}
     if not tensors:

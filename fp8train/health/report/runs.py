@@ -12,6 +12,7 @@ from typing import Any
 from fp8train.health import records
 from fp8train.health.diagnosis import Examiner, Finding, Row
 from fp8train.health.records import Record
+from fp8train.health.report import trainer_log
 
 MAX_COLUMNS = 200  # more samples than this share columns
 _METRICS = "metrics.csv"
@@ -88,18 +89,24 @@ def _find_runs(path: Path) -> list[Path]:
     directory = Path(os.path.abspath(path))
     for pattern in ("*", "*/*", "*/*/*", "*/*/*/*"):
         parents = {found.parent for found in directory.glob(pattern)}
-        if runs := sorted(p for p in parents if (p / _METRICS).is_file() or records.files_in(p)):
+        if runs := sorted(filter(_is_run, parents)):
             return runs
     raise ValueError(
         f"{path} holds no {_METRICS} and no {records.file_name(0)}; pass the `out` directory of "
-        "`fp8train train` or of health.monitor"
+        "`fp8train train` or of health.monitor, or a Trainer's `output_dir`"
     )
+
+
+def _is_run(path: Path) -> bool:
+    return bool((path / _METRICS).is_file() or records.files_in(path) or trainer_log.files_in(path))
 
 
 def _load(directory: Path, name: str) -> Run:
     run = Run(name)
     if (directory / _METRICS).is_file():
         _read_metrics(run, directory / _METRICS)
+    else:
+        run.curves = trainer_log.losses(directory, run.notes)
     _read_health(run, records.files_in(directory))
     if not run.curves:
         run.notes.append("No loss was logged.")

@@ -1,0 +1,9 @@
+import huggingface_hub
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    """TRL would send telemetry, and PEFT would look for a base model on the Hub."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
