@@ -170,12 +170,17 @@ class FP8TrainerCallback(CallbackBase, TrainerCallback, ExportableState):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_model": None, "_trainer": None}
 
+    # A Lightning Trainer asks for these three, in this order.
+    state_key = "FP8TrainerCallback"
+
     def setup(self, *_: Any, **__: Any) -> NoReturn:
-        """The first hook that a Lightning Trainer calls."""
         raise TypeError(
             "FP8TrainerCallback is for transformers.Trainer; a Lightning Trainer takes "
             "callbacks=[fp8train.FP8Callback()]"
         )
+
+    def on_exception(self, *_: Any) -> None:
+        """Lets the error of `setup` through."""
 
     def __iter__(self) -> NoReturn:
         """Lightning takes any class but its own Callback for a list."""

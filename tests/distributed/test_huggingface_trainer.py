@@ -1,6 +1,7 @@
 """`FP8TrainerCallback` on two ranks, under the Trainer's DDP and FSDP2."""
 
 import contextlib
+import gc
 import os
 from unittest import mock
 
@@ -27,15 +28,17 @@ from tests.support import assert_same_state
 def launched():
     """torchrun's variables. accelerate shards only on accelerators, so a CPU is made to pass."""
     from accelerate import DistributedType
-    from accelerate.state import AcceleratorState, GradientState
+    from accelerate.state import AcceleratorState, GradientState, PartialState
 
     def init(state, *args, fsdp_plugin=None, **kwargs):
         original(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().distributed_type = DistributedType.FSDP
 
     original = AcceleratorState.__init__
     variables = {"RANK": str(dist.get_rank()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    gc.freeze()  # each `train()` collects garbage
     try:
         with (
             mock.patch.dict(os.environ, variables, HF_HUB_OFFLINE="1"),
@@ -43,6 +46,7 @@ def launched():
         ):
             yield
     finally:
+        gc.unfreeze()
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
 

@@ -8,7 +8,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from fp8train import FP8TrainerCallback, fp8_state_dict
 from tests.support import assert_same_state
 
-SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 TOKENS = torch.randint(2, 48, (24, 8), generator=torch.Generator().manual_seed(0))
 ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
 ARGUMENTS = {
@@ -24,6 +29,7 @@ DOWN = "model.layers.0.mlp.down_proj"
 FP8_FILE = "fp8/model.fp8.safetensors"
 
 
+@torch.random.fork_rng(devices=[])  # within `model_init`, a new seed would reorder the data
 def llama(**changes):
     torch.manual_seed(0)
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=48, **SIZES | changes))

@@ -157,7 +157,9 @@ def test_sft_with_lora_resumes_exactly_and_exports_merged(base, tmp_path):
 def test_an_adapter_whose_base_has_moved(base, tmp_path):
     config = lora(target_modules=["q_proj", "down_proj"], modules_to_save=["lm_head", "o_proj"])
     model = peft.get_peft_model(load(base, dtype=torch.bfloat16), config)
-    trained(tmp_path / "run", model=model, max_steps=2)
+    callback = FP8TrainerCallback(exclude="*.down_proj.*")
+    trained(tmp_path / "run", callback, model, max_steps=2)
+    assert callback.report.skipped[f"base_model.model.{DOWN}.base_layer"] == "excluded"
     last = tmp_path / "run/checkpoint-2"
     assert not all_notes(last, tmp_path / "plain", format="bf16")
     assert (tmp_path / "plain/tokenizer.json").read_text() == (base / "tokenizer.json").read_text()
