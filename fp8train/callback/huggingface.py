@@ -21,6 +21,7 @@ from fp8train.conversion.selection import choose
 from fp8train.health import Monitor, monitor
 from fp8train.modules.base import fp8_layers
 from fp8train.modules.frozen_base import FrozenModule
+from fp8train.scaling.scaled_module import plain_name
 
 try:
     from transformers.trainer_callback import ExportableState, TrainerCallback
@@ -129,7 +130,10 @@ class FP8TrainerCallback(CallbackBase, TrainerCallback, ExportableState):
         """With what an export needs, and an adapter's or a sharded checkpoint lacks."""
         assert self._model is not None
         inner = folder.pretrained_within(self._model)
+        parameters = self._model.named_parameters(remove_duplicate=False)
         return scale_state.capture(self._model) | {
+            # An adapter's base may have been loaded in another dtype than its folder's.
+            "dtypes": {plain_name(k): p.dtype for k, p in parameters if not p.requires_grad},
             "config": None if inner is None else folder.described(inner).config,
             "name_or_path": "" if inner is None else str(inner.config.name_or_path),
             "frozen": _is_frozen(self._model),

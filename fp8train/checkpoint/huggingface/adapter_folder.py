@@ -43,7 +43,7 @@ def merged(folder: Location, skeleton: Any, base: Contents) -> Contents:
         raise ValueError(f"{folder / WEIGHTS} is truncated or damaged: {error}") from None
     with torch.random.fork_rng(devices=[]):
         adapted = peft.get_peft_model(model, config, low_cpu_mem_usage=True)
-    result = peft.set_peft_model_state_dict(adapted, weights, low_cpu_mem_usage=True)
+    result: Any = peft.set_peft_model_state_dict(adapted, weights, low_cpu_mem_usage=True)
     unfilled = [key for key, value in adapted.named_parameters() if value.is_meta]
     if misfits := [*result.unexpected_keys, *unfilled]:
         raise ValueError(f"{folder / WEIGHTS} does not fit its {CONFIG}, at {misfits[0]!r}")

@@ -138,13 +138,12 @@ def _from_adapter(
     base.rules = names.Loader(model).rules_for(whole.all_keys())
     saved = _without_peft_levels(saved)
     trained = {*saved["recipes"], *map(weight_key, saved["recipes"])}
-    dtype = getattr(torch, base.config["dtype"])
 
     def as_loaded(key: str, entry: Entry) -> Plain:
         """An FP8 layer's sum with its adapter is rounded only once, from fp32."""
-        plain = entry.unquantized(dtype) if isinstance(entry, Quantized) else entry
-        assert isinstance(plain, Plain)
-        return plain.to(dtype).to(torch.float32) if key in trained else plain
+        plain = entry.unquantized(torch.float32) if isinstance(entry, Quantized) else entry
+        plain = plain.to(saved["dtypes"].get(key, plain.dtype))
+        return plain.to(torch.float32) if key in trained else plain
 
     source.entries = {key: as_loaded(key, entry) for key, entry in source.entries.items()}
     contents = _as_trained(adapter_folder.merged(place, model, source), saved, place)
@@ -156,7 +155,7 @@ def _without_peft_levels(saved: Mapping[str, Any]) -> dict[str, Any]:
     """The state under the names of the model that PEFT wrapped."""
     renamed = {
         part: {_PEFT_LEVELS.sub("", key): value for key, value in saved[part].items()}
-        for part in ("scales", "recipes", "fields")
+        for part in ("scales", "recipes", "fields", "dtypes")
     }
     return renamed | {"transposed": [_PEFT_LEVELS.sub("", key) for key in saved["transposed"]]}
 
