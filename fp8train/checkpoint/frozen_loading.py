@@ -70,12 +70,14 @@ def _check_attention(
 ) -> None:
     """Only in our own files does a quantized `out_proj` mean that all projections ran in FP8."""
     owners = _attention_by_layer(modules)
+    adapted = {unwrapped(one) for one in modules.values() if unwrapped(one) is not one}
     for key in found:
         layer = modules.get(key)
         if layer in owners:
             owner = owners[layer]
             ready = isinstance(owner, Fp8Module | FrozenModule) or not obstacle(owner)
-            fits = ready and contents.format in ("native", "lightning")
+            # PEFT swaps the weights of attention for merged ones in each call.
+            fits = ready and owner not in adapted and contents.format in ("native", "lightning")
         else:
             fits = type(layer) is not NonDynamicallyQuantizableLinear
         if not fits:

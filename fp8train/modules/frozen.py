@@ -60,6 +60,13 @@ class FrozenLinear(FrozenModule):
         if getattr(value, "layer", None) is not self:
             raise refusal()
 
+    @weight.deleter
+    def weight(self) -> None:
+        raise NotImplementedError(
+            "a frozen layer's weight cannot be replaced, as LoRA on nn.MultiheadAttention needs; "
+            "load the checkpoint without frozen=True, or exclude attention before saving it"
+        )
+
     def _master_reader(self) -> Callable[[], Tensor] | None:
         """Reads the weight as it was before rounding, if something was merged into it."""
         return functools.partial(merged_weight, self) if self._merges else None

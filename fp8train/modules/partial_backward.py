@@ -19,6 +19,9 @@ def wanted_gradients(ctx: Any) -> Sequence[bool]:
     """`ctx.needs_input_grad`, less what this pass would discard. A compiled pass makes them all."""
     if torch.compiler.is_compiling():
         return ctx.needs_input_grad
+    running: Any = torch._C._current_autograd_node()
+    if running is not ctx:  # called by hand, within a pass that knows nothing of this node
+        return ctx.needs_input_grad
     wanted, index = list(ctx.needs_input_grad), -1
     for node, _ in ctx.next_functions:
         if node is not None:  # there is one for each argument that needs a gradient, in order

@@ -80,9 +80,15 @@ class Recipe(ABC):
             raise self._invalid("recompute_weight", "true, false or None")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A file's fields are checked as arguments are."""
+        """A file's fields are checked as arguments are.
+
+        A user's `__post_init__` may change fields or take arguments, so it must not run again.
+        """
         vars(self).update(state)
-        self.__post_init__()
+        if type(self).__post_init__.__module__.startswith("fp8train."):
+            self.__post_init__()
+        else:
+            Recipe.__post_init__(self)
 
     @abstractmethod
     def scheme(self, role: str) -> Scheme:

@@ -71,7 +71,8 @@ def load_fp8_state_dict(
         )
     live = _live_state(model)
     given = {key: value for key, value in state.items() if key != "version"}
-    places = {key: [live[one] for one in found] for key, found in match_keys(given, live).items()}
+    matches = match_keys(given, live)
+    places = {key: [live[one] for one in found] for key, found in matches.items()}
     faults = {
         key: fault for key, value in given.items() if (fault := _fault(value, places.get(key)))
     }
@@ -83,7 +84,7 @@ def load_fp8_state_dict(
             "with the recipe that saved the state, or pass strict=False to drop them"
         )
     if strict:
-        changed_defaults.warn(model, given)
+        changed_defaults.warn(model, excused, [key for keys in matches.values() for key in keys])
     unfit = {key.rpartition(".")[0] for key in faults}
     dropped = [key for key in given if key.rpartition(".")[0] in unfit]
     for caster in casters_of(named_modules(model, ScaledModule).values()):

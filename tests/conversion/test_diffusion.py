@@ -141,5 +141,7 @@ def test_a_run_that_had_those_layers_in_fp8_resumes_with_a_warning():
         dropped = fp8train.load_fp8_state_dict(fresh, saved)
     kept = {key: value for key, value in saved.items() if key not in dropped}
     assert_same_state(fp8train.fp8_state_dict(fresh), kept)
+    with pytest.warns(UserWarning, match="final layers such as 'module.transformer_blocks"):
+        assert fp8train.load_fp8_state_dict(nn.ModuleDict({"module": fresh}), saved) == dropped
     fp8train.revert(fresh)
     assert b"_fp8" not in pickle.dumps(fresh)

@@ -330,3 +330,28 @@ def test_frozen_attention_passes_gradients_and_refuses_a_subclass(tmp_path):
     got, expected = (torch.autograd.grad(m(*tensors)[0].sum(), tensors) for m in (ours, plain))
     for one, other in zip(got, expected, strict=True):
         assert_close(one, other, "delayed")
+
+
+def test_lora_on_frozen_attention_is_refused_in_either_order(tmp_path):
+    def adapted(model):
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["self_attn"]))
+
+    checkpoint.save(seq2seq(), path := tmp_path / "bare.safetensors")
+    checkpoint.load(frozen := Seq2Seq(), path, frozen=True)
+    with pytest.raises(NotImplementedError, match=r"LoRA on nn\.MultiheadAttention"):
+        adapted(frozen)
+    checkpoint.save(adapted(seq2seq()), path := tmp_path / "adapted.safetensors")
+    model, x = adapted(Seq2Seq()), torch.randn(24, 32)
+    expected = model(x)
+    with pytest.raises(ValueError, match="load without frozen=True"):
+        checkpoint.load(model, path, frozen=True)
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_its_state_loads_across_a_wrapper_without_a_warning():
+    train(model := seq2seq(), [0])
+    wrapped = torch.optim.swa_utils.AveragedModel(seq2seq())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        fp8train.load_fp8_state_dict(wrapped, fp8train.fp8_state_dict(model))
+    assert_same_state(fp8train.fp8_state_dict(wrapped.module), fp8train.fp8_state_dict(model))

@@ -150,3 +150,13 @@ def test_two_halves_count_as_one_pass_towards_the_warning_of_a_stall(monkeypatch
             microbatch()
     with pytest.warns(UserWarning, match="stood still for 3 backward passes"):
         microbatch()
+
+
+def test_a_node_called_by_hand_within_another_pass_gives_every_gradient():
+    layer, (x,), grad, got = Fp8Linear(WIDTH, WIDTH), rows(), torch.randn(ROWS, WIDTH), []
+    out, other = layer(x), torch.ones((), requires_grad=True)
+    expected = torch.autograd.grad(out, [x, *layer.parameters()], grad, retain_graph=True)
+    other.register_hook(lambda _: got.extend(out.grad_fn.apply(grad)))
+    other.backward()
+    for one, whole in zip(got[:3], expected, strict=True):
+        assert_same_bits(one, whole)

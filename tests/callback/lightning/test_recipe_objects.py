@@ -1,5 +1,6 @@
 """Recipe objects in LightningCLI's configs, and among a module's hyperparameters."""
 
+import copy
 import dataclasses
 import pickle
 import sys
@@ -133,3 +134,15 @@ def test_a_recipe_stays_frozen_and_a_file_cannot_make_an_invalid_one():
     assert undecorated.note == "not a field"
     with pytest.raises(ValueError, match="formats must be"):
         pickle.loads(pickle.dumps(DelayedScaling()).replace(b"hybrid", b"hybrit"))
+
+
+def test_a_copy_does_not_run_a_subclasss_post_init_again():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Longer(DelayedScaling):
+        times: dataclasses.InitVar[int] = 2
+
+        def __post_init__(self, times):
+            super().__post_init__()
+            object.__setattr__(self, "history_length", times * self.history_length)
+
+    assert copy.deepcopy(Longer(history_length=5, times=3)).history_length == 15
