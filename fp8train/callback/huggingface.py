@@ -15,6 +15,7 @@ from fp8train.checkpoint import saving
 from fp8train.checkpoint.contents import SHARD_SIZE, Contents
 from fp8train.checkpoint.huggingface import adapters, folder
 from fp8train.checkpoint.layouts import native
+from fp8train.checkpoint.storage import paths
 from fp8train.checkpoint.storage.paths import Location
 from fp8train.checkpoint.training import trainer_state
 from fp8train.conversion.selection import choose
@@ -81,7 +82,8 @@ class FP8TrainerCallback(CallbackBase, TrainerCallback, ExportableState):
         self._put_entry(state)
         self._trainer = trainer
         if fp8_layers(model):
-            self._attach(model, [given["optimizer"]])
+            # Without accelerate's wrapper, which `attach` cannot see through to DeepSpeed's.
+            self._attach(model, [getattr(given["optimizer"], "optimizer", given["optimizer"])])
         if self._health_every and fp8_layers(model):
             self._health = monitor(model, every=self._health_every, out=self._directory(args))
         elif self._health_every and state.is_world_process_zero:
@@ -98,9 +100,12 @@ class FP8TrainerCallback(CallbackBase, TrainerCallback, ExportableState):
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         model = given["model"]
+        checkpoint = Location.of(self._directory(args)) / f"checkpoint-{state.global_step}"
+        file = trainer_state.fp8_file(checkpoint)
         if self._save_fp8 and (args.should_save or saving.needs_every_rank(model)):
-            checkpoint = Location.of(self._directory(args)) / f"checkpoint-{state.global_step}"
-            _write_fp8_file(model, trainer_state.fp8_file(checkpoint))
+            _write_fp8_file(model, file)
+        elif args.should_save:
+            paths.remove(file)  # that of a checkpoint which the Trainer has just written over
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if args.load_best_model_at_end:

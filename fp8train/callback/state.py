@@ -7,6 +7,7 @@ from torch import nn
 
 from fp8train.modules.base import fp8_weights
 from fp8train.scaling.state_dict import fp8_state_dict, load_fp8_state_dict
+from fp8train.scaling.state_keys import match_keys
 
 
 def capture(module: nn.Module) -> dict[str, Any]:
@@ -25,11 +26,13 @@ def restore(module: nn.Module, saved: Mapping[str, Any]) -> str | None:
     dropped = load_fp8_state_dict(module, saved.get("scales", {}), strict=False)
     if not saved:
         return None
-    before, now = saved.get("recipes", {}), _recipes(module)
+    now = _recipes(module)
+    before = _renamed(saved.get("recipes", {}), now)
     changes = {
         f"{before.get(name, 'high precision')} to {now.get(name, 'high precision')}"
         for name in {*before, *now}
-        if before.get(name) != now.get(name)
+        # PEFT keeps an `original_module`, unused, beside the copy that it trains.
+        if before.get(name) != now.get(name) and "original_module" not in name.split(".")
     }
     if not (changes or dropped):
         return None
@@ -49,6 +52,16 @@ def restore(module: nn.Module, saved: Mapping[str, Any]) -> str | None:
 
 def _recipes(module: nn.Module) -> dict[str, str]:
     return {name: weight.module.recipe.name for name, weight in fp8_weights(module).items()}
+
+
+def _renamed(saved: Mapping[str, str], live: Iterable[str]) -> dict[str, str]:
+    """`saved` under the layers' live names, which a wrapper may have changed."""
+    found = match_keys((f"{name}." for name in saved), (f"{name}." for name in live))
+    return {
+        key.removesuffix("."): recipe
+        for name, recipe in saved.items()
+        for key in found.get(f"{name}.", [name])
+    }
 
 
 def _describe(dropped: Iterable[str]) -> str:

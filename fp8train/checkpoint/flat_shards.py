@@ -151,10 +151,17 @@ def _of_zero(model: nn.Module) -> Iterator[_Shard]:
         if _is_in_memory(parameter):
             values = parameter.ds_tensor.detach()
             start = dist.get_rank(group) * len(values)
-            yield _of_range(FlatRange(places, shape, None, values, start, group, parameter.device))
+            yield _of_range(FlatRange(places, shape, None, values, start, group, _zero_device()))
         else:
             read = functools.partial(_gather_with_deepspeed, parameter)
             yield _Shard(places, _stand_in(shape, parameter.dtype), read, True)
+
+
+def _zero_device() -> torch.device:
+    """Not the parameter's: Lightning moves that to the CPU after a run, and NCCL refuses a CPU."""
+    import deepspeed
+
+    return torch.device(deepspeed.get_accelerator().current_device_name())
 
 
 def _is_in_memory(parameter: Any) -> bool:

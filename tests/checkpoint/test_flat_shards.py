@@ -182,3 +182,15 @@ def test_shards_are_never_written_as_weights(engine, tmp_path):
         checkpoint.save(model, path)
     assert not path.exists()
     assert saved(model, tmp_path) == saved(converted(), tmp_path)
+
+
+@on_ranks(2)
+def test_zero_gathers_on_the_accelerator_though_the_module_was_moved_to_the_cpu():
+    """As Lightning moves it after a fit. NCCL would refuse a CPU tensor."""
+    model = sharded(converted(), "zero3").module.cpu()
+    accelerator = deepspeed_on_cpu().get_accelerator()
+    with mock.patch.object(accelerator, "current_device_name", return_value="meta"):
+        shards = flat_shards.FlatShards(model)
+    with shards.standing_in(), mock.patch.object(dist, "all_reduce") as reduce:
+        shards.read(model.stem.weight)
+    assert reduce.call_args.args[0].is_meta

@@ -1,11 +1,13 @@
-"""`FP8TrainerCallback` on two ranks, under the Trainer's DDP and FSDP2."""
+"""`FP8TrainerCallback` on two ranks, under the Trainer's DDP, FSDP and DeepSpeed."""
 
 import contextlib
+import copy
 import gc
 import os
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from fp8train import FP8TrainerCallback, checkpoint, fp8_state_dict
@@ -19,8 +21,9 @@ from tests.callback.huggingface.support import (
     steps_in_history,
     trained,
 )
-from tests.distributed.common import assert_ranks_agree, whole
+from tests.distributed.common import assert_ranks_agree, deepspeed_on_cpu, whole
 from tests.distributed.launch import on_ranks
+from tests.distributed.test_lightning_sharding import on_cpu
 from tests.support import assert_same_state
 
 
@@ -29,9 +32,15 @@ def launched():
     """torchrun's variables. accelerate shards only on accelerators, so a CPU is made to pass."""
     from accelerate import DistributedType
     from accelerate.state import AcceleratorState, GradientState, PartialState
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    def set_device(state):
+        state.device = torch.device("cpu")  # older versions say "cpu:0", which `torch.load` refuses
 
     def init(state, *args, fsdp_plugin=None, **kwargs):
         original(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if state.distributed_type == DistributedType.DEEPSPEED:
+            PartialState().distributed_type = DistributedType.DEEPSPEED
         if fsdp_plugin is not None:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
             PartialState().distributed_type = DistributedType.FSDP
@@ -43,10 +52,12 @@ def launched():
         with (
             mock.patch.dict(os.environ, variables, HF_HUB_OFFLINE="1"),
             mock.patch.object(AcceleratorState, "__init__", init),
+            mock.patch.object(PartialState, "set_device", set_device),
         ):
             yield
     finally:
         gc.unfreeze()
+        unset_hf_deepspeed_config()
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
 
@@ -100,3 +111,41 @@ def test_ranks_agree_resume_exactly_and_export(fsdp, tmp_path):
     )
     assert steps_in_history(best.model) == best.state.best_global_step == 2
     assert_ranks_agree(best.model)
+
+
+ZERO3 = {
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": 10**5},
+    "train_micro_batch_size_per_gpu": "auto",
+}
+# Sharded files, since FSDP1's full ones are faulty on a CPU: see `on_cpu`.
+FSDP1 = {"version": 1, "sync_module_states": False, "state_dict_type": "SHARDED_STATE_DICT"}
+
+
+@pytest.mark.parametrize(
+    "options", [{"deepspeed": ZERO3}, {"fsdp": True, "fsdp_config": FSDP1}], ids=["zero3", "fsdp1"]
+)
+@on_ranks(2)
+@on_cpu()
+def test_flattened_weights_are_saved_whole_and_resume_exactly(options, tmp_path):
+    def run(name, resume=None):
+        if "deepspeed" in options:
+            deepspeed_on_cpu().init_distributed("gloo")
+        with launched():
+            trainer = trained(
+                tmp_path / name, resume=resume, ddp_backend="gloo", **copy.deepcopy(options)
+            )
+        dist.barrier()
+        return trainer.model
+
+    first, resumed = run("first"), run("resumed", tmp_path / "first/checkpoint-2")
+    assert all(parameter.dim() == 1 for parameter in first.parameters())
+    assert_ranks_agree(first)
+    assert steps_in_history(first) == 4
+    assert_same_state(fp8_state_dict(resumed), fp8_state_dict(first))
+    file, again = (tmp_path / name / "checkpoint-4" / FP8_FILE for name in ("first", "resumed"))
+    assert file.read_bytes() == again.read_bytes()
+    checkpoint.load(llama(), file)
+    checkpoint.export(first, tmp_path / "expected")
+    if dist.get_rank() == 0:
+        checkpoint.export(tmp_path / "first/checkpoint-4", tmp_path / "got")
+        assert_same_export(tmp_path / "got", tmp_path / "expected")

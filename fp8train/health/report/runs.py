@@ -4,7 +4,7 @@ import csv
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -87,18 +87,23 @@ def _find_runs(path: Path) -> list[Path]:
         why = "is a file" if path.exists() else "does not exist"
         raise ValueError(f"{path} {why}; pass the directory of a run")
     directory = Path(os.path.abspath(path))
-    for pattern in ("*", "*/*", "*/*/*", "*/*/*/*"):
-        parents = {found.parent for found in directory.glob(pattern)}
-        if runs := sorted(filter(_is_run, parents)):
-            return runs
+    own = _nearest(directory, lambda one: (one / _METRICS).is_file() or records.files_in(one))
+    if own == {directory}:
+        return [directory]
+    # A Trainer's log must not hide health samples in a folder beneath it.
+    if runs := own | _nearest(directory, trainer_log.files_in):
+        return sorted(runs)
     raise ValueError(
         f"{path} holds no {_METRICS} and no {records.file_name(0)}; pass the `out` directory of "
         "`fp8train train` or of health.monitor, or a Trainer's `output_dir`"
     )
 
 
-def _is_run(path: Path) -> bool:
-    return bool((path / _METRICS).is_file() or records.files_in(path) or trainer_log.files_in(path))
+def _nearest(directory: Path, is_run: Callable[[Path], object]) -> set[Path]:
+    for pattern in ("*", "*/*", "*/*/*", "*/*/*/*"):
+        if runs := set(filter(is_run, {found.parent for found in directory.glob(pattern)})):
+            return runs
+    return set()
 
 
 def _load(directory: Path, name: str) -> Run:

@@ -215,3 +215,14 @@ def test_lora_on_a_frozen_base(tmp_path):
     assert_same_run(resumed, whole)
     [note] = assert_exports_as(tmp_path / "run/checkpoint-4", whole.model, tmp_path)
     assert "frozen base" in note
+
+
+def test_the_fp8_file_of_an_earlier_run_is_not_exported_for_this_one(tmp_path):
+    def run(**options):
+        model = peft.get_peft_model(llama(), lora())  # with no base on disk
+        trained(tmp_path / "run", FP8TrainerCallback(**options), model, max_steps=2)
+
+    run()
+    run(recipe="rowwise", save_fp8=False)
+    with pytest.raises(ValueError, match="has no FP8 file"):
+        checkpoint.export(tmp_path / "run/checkpoint-2", tmp_path / "out")

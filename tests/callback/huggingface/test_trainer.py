@@ -213,6 +213,13 @@ def test_health_reaches_earlier_loggers_and_the_report(tmp_path):
     assert main(["report", str(tmp_path / "fp8")]) == 0
     assert DOWN in (tmp_path / "fp8/report.html").read_text()
 
+    # A monitor of the user's own may write to a folder within the output directory.
+    (tmp_path / "plain/health").mkdir()
+    shutil.copy(tmp_path / "fp8/fp8_health.jsonl", tmp_path / "plain/health")
+    plain, health = load_runs([tmp_path / "plain"])
+    assert DOWN in health.cells and "loss" in plain.curves
+    shutil.rmtree(tmp_path / "plain/health")
+
     (tmp_path / "plain/checkpoint-4/trainer_state.json").write_text('{"global')
     [plain] = load_runs([tmp_path / "plain"])
     assert list(plain.curves["loss"]) == [1, 2] and "cut off" in plain.notes[0]
