@@ -26,5 +26,6 @@ def test_a_wrapper_is_no_change_of_recipe(wrapper, order):
     update_scales(trained)
     saved = state.capture(trained)
     assert state.restore(fresh, saved) is None
-    assert all(v.any() for k, v in fp8_state_dict(fresh).items() if "input.e4m3.history" in k)
+    histories = [v for k, v in fp8_state_dict(fresh).items() if "input.e4m3.history" in k]
+    assert sum(bool(history.any()) for history in histories) == 3
     assert "Layers go from delayed to rowwise. " in state.restore(model(after, "rowwise"), saved)

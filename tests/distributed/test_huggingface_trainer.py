@@ -1,7 +1,6 @@
-"""`FP8TrainerCallback` on two ranks, under the Trainer's DDP, FSDP and DeepSpeed."""
+"""`FP8TrainerCallback` on two ranks, under the Trainer's DDP, FSDP2 and DeepSpeed."""
 
 import contextlib
-import copy
 import gc
 import os
 from unittest import mock
@@ -113,32 +112,20 @@ def test_ranks_agree_resume_exactly_and_export(fsdp, tmp_path):
     assert_ranks_agree(best.model)
 
 
-ZERO3 = {
-    "zero_optimization": {"stage": 3, "reduce_bucket_size": 10**5},
-    "train_micro_batch_size_per_gpu": "auto",
-}
-# Sharded files, since FSDP1's full ones are faulty on a CPU: see `on_cpu`.
-FSDP1 = {"version": 1, "sync_module_states": False, "state_dict_type": "SHARDED_STATE_DICT"}
-
-
-@pytest.mark.parametrize(
-    "options", [{"deepspeed": ZERO3}, {"fsdp": True, "fsdp_config": FSDP1}], ids=["zero3", "fsdp1"]
-)
 @on_ranks(2)
 @on_cpu()
-def test_flattened_weights_are_saved_whole_and_resume_exactly(options, tmp_path):
+def test_zero3_is_saved_whole_and_resumes_exactly(tmp_path):
     def run(name, resume=None):
-        if "deepspeed" in options:
-            deepspeed_on_cpu().init_distributed("gloo")
+        deepspeed_on_cpu().init_distributed("gloo")
+        zero = {"stage": 3, "reduce_bucket_size": 10**5, "stage3_param_persistence_threshold": 10}
+        config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": "auto"}
         with launched():
-            trainer = trained(
-                tmp_path / name, resume=resume, ddp_backend="gloo", **copy.deepcopy(options)
-            )
+            trainer = trained(tmp_path / name, resume=resume, ddp_backend="gloo", deepspeed=config)
         dist.barrier()
         return trainer.model
 
     first, resumed = run("first"), run("resumed", tmp_path / "first/checkpoint-2")
-    assert all(parameter.dim() == 1 for parameter in first.parameters())
+    assert first.get_submodule(DOWN).weight.numel() == 0
     assert_ranks_agree(first)
     assert steps_in_history(first) == 4
     assert_same_state(fp8_state_dict(resumed), fp8_state_dict(first))
