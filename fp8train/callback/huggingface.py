@@ -82,8 +82,7 @@ class FP8TrainerCallback(CallbackBase, TrainerCallback, ExportableState):
         self._put_entry(state)
         self._trainer = trainer
         if fp8_layers(model):
-            # Without accelerate's wrapper, which `attach` cannot see through to DeepSpeed's.
-            self._attach(model, [getattr(given["optimizer"], "optimizer", given["optimizer"])])
+            self._attach(model, [given["optimizer"]])
         if self._health_every and fp8_layers(model):
             self._health = monitor(model, every=self._health_every, out=self._directory(args))
         elif self._health_every and state.is_world_process_zero:

@@ -55,32 +55,38 @@ def export(
         checkpoint.export("last.fp8.safetensors", "served", base="HuggingFaceTB/SmolLM2-135M")
     """
     options, out = ExportOptions.checked(format, recipe), Location.of(out_dir)
+    if not DiffusersExport(out, options, force, shard_size).run(model_or_path, base):
+        _export_transformers(model_or_path, base, out, options, force, shard_size)
+    options.note.warn()
 
-    def write(source: Contents, own: Base | None) -> None:
+
+def _export_transformers(
+    source: nn.Module | PathLike,
+    base: PathLike | None,
+    out: Location,
+    options: ExportOptions,
+    force: bool,
+    shard_size: int,
+) -> None:
+    def write(contents: Contents, own: Base | None) -> None:
         if own is None and not base:
             raise ValueError(
-                f"{source.origin} has no Hugging Face config; pass --base (base=) with the "
+                f"{contents.origin} has no Hugging Face config; pass --base (base=) with the "
                 "folder or the name of the model that it was trained from"
             )
         found = own or folder.base_in(folder.locate(base or ""))
-        export_contents(source, found, out, options, force, shard_size, foreign_base=bool(base))
+        export_contents(contents, found, out, options, force, shard_size, foreign_base=bool(base))
 
-    diffusion = DiffusersExport(
-        out, options.format, options.recipe, force, shard_size, options.note
-    )
-    if diffusion.run(model_or_path, base):
-        pass
-    elif isinstance(model := model_or_path, nn.Module):
+    if isinstance(source, nn.Module):
         saving.with_contents(
-            model, lambda own: write(adapters.merged(model, own), folder.base_of(model, base))
+            source, lambda own: write(adapters.merged(source, own), folder.base_of(source, base))
         )
-    elif trained := trainer_folder.open_trained(model, base, options.note):
+    elif trained := trainer_folder.open_trained(source, base, options.note):
         write(*trained)
     elif base:
-        write(open_source(model), None)
+        write(open_source(source), None)
     else:
-        write(*folder.open_with_base(model))
-    options.note.warn()
+        write(*folder.open_with_base(source))
 
 
 def export_contents(

@@ -73,7 +73,10 @@ def attach(
         >>> handle = fp8train.attach(model, torch.optim.AdamW(model.parameters()))
     """
     global _attached
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+    # DeepSpeed's wrapper, which may lie within accelerate's, is no `Optimizer` itself.
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) or isinstance(
+        inner := getattr(inner, "optimizer", None), Optimizer
+    ):
         optimizer = inner
     if not isinstance(optimizer, Optimizer):
         raise TypeError(

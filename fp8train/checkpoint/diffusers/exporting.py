@@ -10,26 +10,23 @@ from fp8train.checkpoint import saving, sources
 from fp8train.checkpoint.contents import Contents, Entry, Plain, Quantized
 from fp8train.checkpoint.diffusers import comfyui_file, comfyui_layers, comfyui_names, finding
 from fp8train.checkpoint.diffusers.finding import WEIGHTS, Found
+from fp8train.checkpoint.export_options import ExportOptions
 from fp8train.checkpoint.layouts import comfyui, native
-from fp8train.checkpoint.notes import Notes
 from fp8train.checkpoint.requantizing import apply_recipe
 from fp8train.checkpoint.storage import paths
 from fp8train.checkpoint.storage.paths import SUFFIX, Location, PathLike
-from fp8train.recipes import Recipe
 
 
 @dataclass
 class Export:
     out: Location
-    format: str
-    recipe: Recipe | None
+    options: ExportOptions
     force: bool
     shard_size: int
-    note: Notes
 
     def run(self, source: nn.Module | PathLike, base: PathLike | None) -> bool:
         """Export the source if it is a diffusers model, and say whether it was."""
-        for_comfyui = self.format == comfyui.NAME
+        for_comfyui = self.options.format == comfyui.NAME
         found = finding.find(source, base, only_diffusers=for_comfyui)
         if found is None:
             if for_comfyui:
@@ -38,9 +35,9 @@ class Export:
                     "checkpoint, pass --base (base=) with the local folder of that model"
                 )
             return False
-        if not for_comfyui and self.format != "bf16":
+        if not for_comfyui and self.options.format != "bf16":
             raise ValueError(
-                f"{found.name} is a diffusers model, which cannot be exported as {self.format}; "
+                f"{found.name} is a diffusers model, which cannot be exported as {self.options.format}; "
                 "use --format comfyui, or --format bf16 for a diffusers folder"
             )
         if isinstance(source, nn.Module):
@@ -53,11 +50,11 @@ class Export:
         model = found.skeleton()
         contents, extra = finding.tensors_of(source, model, found.prefix)
         for key in extra:
-            self.note(f"left out, since {found.name} has no such tensor", key)
+            self.options.note(f"left out, since {found.name} has no such tensor", key)
         inputs = [*source.files, *filter(None, [source.folder])]
         if found.folder is not None:
             inputs += [found.folder, *paths.parts(found.folder / WEIGHTS)]
-        write = self._write_folder if self.format == "bf16" else self._write_file
+        write = self._write_folder if self.options.format == "bf16" else self._write_file
         write(contents, model, inputs)
 
     def _write_folder(self, contents: Contents, model: Any, inputs: list[Location]) -> None:
@@ -82,9 +79,9 @@ class Export:
         _check_not_input(existing := paths.parts(out.target), inputs)
         if existing and not self.force:
             raise FileExistsError(f"{existing[0]} exists; pass --force (force=True) to replace it")
-        comfyui_layers.check_recipe(self.recipe)
-        apply_recipe(contents, model, self.recipe, "current", self.note)
-        entries = comfyui_layers.arrange(contents, architecture, model.config, self.note)
+        comfyui_layers.check_recipe(self.options.recipe)
+        apply_recipe(contents, model, self.options.recipe, "current", self.options.note)
+        entries = comfyui_layers.arrange(contents, architecture, model.config, self.options.note)
         comfyui_file.write(entries, out.target)
 
 
