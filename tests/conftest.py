@@ -1,5 +1,6 @@
 """Shared set-up: one torch thread, seeded randomness, and the interpreter where there is no GPU."""
 
+import gc
 import os
 import subprocess
 
@@ -30,6 +31,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
     # Compiling for every GPU takes half of the suite's time, so one process starts with that.
     items.sort(key=lambda item: item.path.name != "test_machine_code.py")
+
+
+def pytest_collection_finish():
+    # The imported libraries are millions of objects, which every full collection would walk.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from fp8train.dtensors import compute_device
 from fp8train.modules.function import Gemms
@@ -133,7 +134,12 @@ class Fp8Module(ScaledModule):
         # FSDP1 replaces parameters by plain attributes; a parametrized weight is costly to read.
         parameter = next(self.parameters(), None)
         if parameter is None:
-            parameter = getattr(self, self._weights()[0].parameter, None)
+            owner: nn.Module = self
+            name = self._weights()[0].parameter
+            if parametrize.is_parametrized(self, name):
+                owner = self.get_submodule(f"parametrizations.{name}")
+                name = "original" if owner.is_tensor else "original0"
+            parameter = getattr(owner, name, None)
         if parameter is None:  # within FSDP1's own `to`; the state then moves in the next call
             return next(iter(self._casters.values())).device
         return compute_device(parameter)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.utils import parametrize
 
 from fp8train import Fp8GroupedLinear, checkpoint, convert
 from fp8train.checkpoint import flat_shards
@@ -85,6 +86,12 @@ def test_the_file_of_any_model_is_that_of_one_process(engine, tmp_path):
         model = sharded(model, engine, [nn.Sequential])
         assert needs_every_rank(model)
         assert saved(model, tmp_path) == expected, seed
+        # Asking a layer for its device must not run a parametrization on shards.
+        normed = next(m for m in model.modules() if parametrize.is_parametrized(m))
+        with mock.patch.object(
+            normed.parametrizations.weight, "forward", side_effect=AssertionError
+        ):
+            assert normed._device().type == "cpu"
 
 
 @pytest.mark.parametrize("engine", ENGINES)

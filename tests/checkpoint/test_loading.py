@@ -117,7 +117,7 @@ def test_a_frozen_layer_refuses_bad_input_and_edits(path):
     with pytest.raises(TypeError, match=r"got torch\.int64"):
         frozen(torch.ones(2, 141, dtype=torch.int64))
     with pytest.raises(RuntimeError, match="no high-precision weight"):
-        frozen[0].weight.data = torch.zeros(131, 141)
+        frozen[0].weight.data.mul_(2)
     with pytest.raises(ValueError, match="cannot be written into a frozen layer"):
         checkpoint.load(frozen, path)
     other = trained("nvfp4").eval()

@@ -3,6 +3,7 @@
 import atexit
 import datetime
 import functools
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -107,8 +108,12 @@ def _serve(rank, world_size, directory, pipe):
     while True:
         module, name, arguments = pipe.recv()
         try:
+            if module not in sys.modules:
+                importlib.import_module(module)
+                gc.collect()
+                gc.freeze()  # as in conftest.py
             torch.manual_seed(0)
-            getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+            getattr(sys.modules[module], name).__wrapped__(**arguments)
         except BaseException:
             pipe.send(traceback.format_exc())
         else:

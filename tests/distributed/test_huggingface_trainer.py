@@ -1,7 +1,6 @@
 """`FP8TrainerCallback` on two ranks, under the Trainer's DDP, FSDP2 and DeepSpeed."""
 
 import contextlib
-import gc
 import os
 from unittest import mock
 
@@ -46,7 +45,7 @@ def launched():
 
     original = AcceleratorState.__init__
     variables = {"RANK": str(dist.get_rank()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    gc.freeze()  # each `train()` collects garbage
+
     try:
         with (
             mock.patch.dict(os.environ, variables, HF_HUB_OFFLINE="1"),
@@ -55,7 +54,6 @@ def launched():
         ):
             yield
     finally:
-        gc.unfreeze()
         unset_hf_deepspeed_config()
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()

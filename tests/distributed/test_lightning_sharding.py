@@ -1,7 +1,6 @@
 """`FP8Callback` under Lightning's FSDP and DeepSpeed strategies, made to run on CPU ranks."""
 
 import contextlib
-import gc
 import os
 from unittest import mock
 
@@ -71,11 +70,7 @@ def on_cpu():
         mock.patch("torch.distributed.fsdp.api.FullOptimStateDictConfig", moments),
         mock.patch("torch.nn.functional.linear", torch.nn.functional.linear),
     ):
-        gc.freeze()  # DeepSpeed collects garbage many times as it starts
-        try:
-            yield
-        finally:
-            gc.unfreeze()
+        yield
 
 
 class Module(pl.LightningModule):

@@ -37,8 +37,9 @@ class Export:
             return False
         if not for_comfyui and self.options.format != "bf16":
             raise ValueError(
-                f"{found.name} is a diffusers model, which cannot be exported as {self.options.format}; "
-                "use --format comfyui, or --format bf16 for a diffusers folder"
+                f"{found.name} is a diffusers model, which cannot be exported as "
+                f"{self.options.format}; use --format comfyui, or --format bf16 for a diffusers "
+                "folder"
             )
         if isinstance(source, nn.Module):
             saving.with_contents(source, lambda contents: self._write(contents, found))
