@@ -264,6 +264,7 @@ def test_a_users_own_class_takes_the_rules_of_its_config(tmp_path):
             self.lm_head = nn.Linear(32, 64, bias=False)
 
     (model := tiny(MIXTRAL)).save_pretrained(tmp_path)
+    model.config._experts_implementation = "eager"
     checkpoint.load(own := Own(model.config).bfloat16(), tmp_path)
     assert_same_state(own.state_dict(), model.state_dict())
     model.config.num_hidden_layers = 1
