@@ -39,6 +39,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their objects as leaked
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -28,7 +28,7 @@ try:
     from transformers.trainer_callback import ExportableState, TrainerCallback
 except ImportError as error:
     raise ImportError(
-        "FP8TrainerCallback needs transformers: pip install 'transformers>=5.21' accelerate"
+        "FP8TrainerCallback needs transformers: pip install 'transformers>=5.15' accelerate"
     ) from error
 
 

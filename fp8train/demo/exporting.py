@@ -19,7 +19,7 @@ from fp8train.demo.tokenizer import tokenizer_files
 def export_run(run: saved.Run, out: str, *, format: str, recipe: str | None, force: bool) -> None:
     """The options are those of `checkpoint.export`."""
     if importlib.util.find_spec("transformers") is None:
-        raise ImportError("export needs transformers: pip install 'transformers>=5.21'")
+        raise ImportError("export needs transformers: pip install 'transformers>=5.15'")
     options = ExportOptions.checked(format, recipe)
     _check_output(Location.of(out), run.folder)
     shape, contents = saved.read(run)

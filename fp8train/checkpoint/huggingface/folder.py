@@ -130,7 +130,7 @@ def _transformers() -> Any:
     try:
         import transformers
     except ImportError:
-        raise ImportError("export needs transformers: pip install 'transformers>=5.21'") from None
+        raise ImportError("export needs transformers: pip install 'transformers>=5.15'") from None
     return transformers
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import torch
+
 from fp8train.checkpoint.contents import Contents, Layer
 from fp8train.checkpoint.layouts import deepseek
 from fp8train.checkpoint.notes import Notes
@@ -20,6 +22,10 @@ _RAGGED = (
     "wherever it dequantizes, as on a CPU"
 )
 _SERVERS_ONLY = "for servers only, since transformers refuses or misreads"
+_UNCAST = (
+    "transformers before 5.21 leaves fp32 tensors and scales that it renames in fp32, and then "
+    "raises; upgrade it, or call .bfloat16() on the model that it loads"
+)
 _MIXED = (
     "mixes schemes, which transformers loads by default but not with dequantize=True; "
     "--recipe gives all layers one"
@@ -49,3 +55,13 @@ def note_limits(disk: Contents, format: str, experts: Collection[str], note: Not
         note(f"{_SERVERS_ONLY} unquantized experts beside NVFP4; for it use --recipe rowwise", key)
     if len(dense) > 1:
         note(_MIXED, disk.origin)
+
+
+def note_uncast(disk: Contents, renamed: Collection[str], note: Notes) -> None:
+    """Only where the installed transformers has that fault."""
+    from transformers.quantizers.base import HfQuantizer
+
+    for key in () if hasattr(HfQuantizer, "get_new_dtype") else renamed:
+        entry = disk.entries[key]
+        if isinstance(entry, Layer) or getattr(entry, "dtype", None) == torch.float32:
+            note(_UNCAST, key)

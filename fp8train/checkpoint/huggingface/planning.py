@@ -86,6 +86,8 @@ class Planner:
             reasons = "".join(f" ({line})" for line in self.note)
             raise ValueError(f"no layer can stay quantized in a server{reasons}; use --format bf16")
         notices.note_limits(disk, self.format, experts, self.note)
+        renamed = [k for k, one in made.items() if one.only_renamed and k not in one.sources]
+        notices.note_uncast(disk, renamed, self.note)
         config["quantization_config"] = config_for(self.format, disk, made, model)
         return disk
 

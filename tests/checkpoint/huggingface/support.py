@@ -29,7 +29,8 @@ def all_notes(*args, **options):
 def export(*args, **options):
     """Export, and return what was reported, less what nearly every test would get."""
     notes = all_notes(*args, **options)
-    return [text for text in notes if "tokenizer" not in text and "llama.cpp" not in text]
+    usual = ("tokenizer", "llama.cpp", "transformers before 5.21")
+    return [text for text in notes if not any(word in text for word in usual)]
 
 
 def config_of(folder):

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrai
 from fp8train import checkpoint, convert, fp8_state_dict, quantize
 from fp8train.checkpoint.importing import import_checkpoint
 from tests.checkpoint.helpers import decode_layer, llama, tokens, trained_llama
-from tests.checkpoint.huggingface.support import config_of, export
+from tests.checkpoint.huggingface.support import all_notes, config_of, export
 from tests.support import RECIPES, assert_close, assert_same_bits, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer")
@@ -191,10 +191,12 @@ def test_a_folder_with_older_names_is_quantized(tmp_path):
     config = ViTConfig(**sizes, num_attention_heads=2, image_size=8, patch_size=4, num_labels=32)
     model = AutoModelForImageClassification.from_config(config).eval()
     model.save_pretrained(tmp_path / "in")
-    export(tmp_path / "in", tmp_path / "out", recipe="rowwise")
+    notes = all_notes(tmp_path / "in", tmp_path / "out", recipe="rowwise")
     served, info = type(model).from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(info.values())
-    x = torch.randn(2, 3, 8, 8)
+    uncast = any(parameter.dtype == torch.float32 for parameter in served.parameters())
+    assert uncast == any("call .bfloat16()" in note for note in notes)
+    served, x = served.bfloat16() if uncast else served, torch.randn(2, 3, 8, 8)
     assert 0 < relative_error(served(x).logits, model(x).logits) < 0.08
 
 
