@@ -2,7 +2,8 @@
 
 `convert(model)` makes a model's linear layers run in FP8, and `FP8Callback()` does so within a
 Lightning Trainer, as `FP8TrainerCallback()` does within Hugging Face's. `recipes` has the ways of
-scaling, `checkpoint` the files, and `health` the monitor of numerics.
+scaling, `optim` an AdamW with one-byte state, `checkpoint` the files, and `health` the monitor of
+numerics.
 """
 
 import importlib
@@ -22,7 +23,7 @@ from fp8train.scaling.state_dict import fp8_state_dict, load_fp8_state_dict
 from fp8train.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from fp8train import checkpoint, health
+    from fp8train import checkpoint, health, optim
     from fp8train.callback import FP8Callback, FP8TrainerCallback
 
 old_pickles.install()
@@ -41,6 +42,7 @@ __all__ = [
     "fp8_state_dict",
     "health",
     "load_fp8_state_dict",
+    "optim",
     "quantize",
     "revert",
     "update_scales",
@@ -51,6 +53,6 @@ def __getattr__(name: str) -> Any:
     """Import the trainers, and the larger packages, only for those who use them."""
     if name in ("FP8Callback", "FP8TrainerCallback"):
         return getattr(importlib.import_module("fp8train.callback"), name)
-    if name in ("checkpoint", "health"):
+    if name in ("checkpoint", "health", "optim"):
         return importlib.import_module(f"fp8train.{name}")
     raise AttributeError(f"module 'fp8train' has no attribute {name!r}")

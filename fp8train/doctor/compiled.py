@@ -18,7 +18,8 @@ from fp8train.kernels import triton as backend
 from fp8train.kernels.bounds import PROMOTION_DEPTH
 from fp8train.kernels.interface import Delayed, Epilogue, Producer, allocate
 from fp8train.kernels.targets import TARGETS
-from fp8train.kernels.triton import cast_block, cast_row, cast_tensor, nvfp4_tiles
+from fp8train.kernels.triton import cast_block, cast_row, cast_tensor, nvfp4_tiles, optimizer
+from fp8train.optim import Fp8AdamW
 from fp8train.recipes import resolve
 from fp8train.scaling.slots import new_counter, new_slot
 
@@ -154,14 +155,30 @@ def _gemms(arch: int) -> Iterator[tuple[str, Launch]]:
         yield f"GEMM {name} small fp32 out", (gemm(scheme, scheme, short, wide, small), features)
 
 
+def _adamw() -> Iterator[tuple[str, Launch]]:
+    def step(shape: tuple[int, ...], dtype: torch.dtype, correction: bool = True) -> None:
+        parameter = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=_CPU))
+        parameter.grad = torch.empty_like(parameter)
+        Fp8AdamW([parameter], correction=correction, backend="triton").step()
+
+    wide, bind = {"": _WIDE}, functools.partial
+    yield "AdamW bf16", (bind(step, (256, 256), torch.bfloat16), wide)
+    yield "AdamW bf16 uncorrected", (bind(step, (256, 256), torch.bfloat16, False), wide)
+    yield "AdamW fp32", (bind(step, (256, 256), torch.float32), wide)
+    yield "AdamW small bf16", (bind(step, (256,), torch.bfloat16), wide)
+    yield "AdamW ragged bf16", (bind(step, (256, 255), torch.bfloat16), {})
+
+
 @functools.cache
 def launches(target: str) -> dict[str, Launch]:
     arch = TARGETS[target].arch
-    return dict([*_gemms(arch), *grouped_gemms(arch), *_casts(arch), *grouped_casts(arch)])
+    return dict(
+        [*_gemms(arch), *grouped_gemms(arch), *_casts(arch), *grouped_casts(arch), *_adamw()]
+    )
 
 
 def _instructions_per_element(kernel: Any, code: MachineCode) -> float | None:
-    """For a cast, which reaches its memory's bandwidth only if this is low. None for others."""
+    """For a cast or AdamW, which reach the memory's bandwidth only if this is low."""
     threads = 32 * kernel.metadata.num_warps
     tiles = {
         "cast_tensor": cast_tensor.ROWS.value * cast_tensor.COLS.value,
@@ -169,6 +186,7 @@ def _instructions_per_element(kernel: Any, code: MachineCode) -> float | None:
         "row_amaxes": cast_row.ROWS.value * cast_row.COLS.value,
         "cast_block": threads * cast_block.PATCH.value**2,
         "cast_nvfp4": nvfp4_tiles.TILE.value**2,
+        "adamw_step": optimizer.TILE_GROUPS.value * optimizer.GROUP.value,
     }
     name = code.name.removesuffix("_first").removesuffix("_second")
     elements = tiles.get(name.replace("grouped_", "cast_"))

@@ -12,6 +12,7 @@ from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.grouped import GroupedTensor, Groups, group_scale_shape
 from fp8train.formats.scheme import round_up
 from fp8train.formats.swizzle import swizzled_size
+from fp8train.kernels.adamw_tensors import AdamWTensors
 from fp8train.pickling import pickled_as
 
 
@@ -187,6 +188,13 @@ class Backend(Protocol):
         """The gradients of an "expert" producer for `x`, and for `factors` (or ones) in fp32.
 
         If `gated`, the left half of `x` is the gate and the right half is `up`.
+        """
+
+    def adamw(self, parameters: Sequence[AdamWTensors], steps: Tensor, rates: Tensor) -> None:
+        """One step, in place, of parameters of one `kind`.
+
+        Each has an int64 in `steps`, and a row of `Rates` in the fp32 `rates`. Only the reference
+        takes fp64 parameters, with fp64 rates.
         """
 
 

@@ -14,12 +14,13 @@ from torch import Tensor
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.swizzle import swizzled_size
 from fp8train.kernels import reference
+from fp8train.kernels.adamw_samples import AdamWSamples
 from fp8train.kernels.grouped_samples import GroupedSamples
 from fp8train.kernels.interface import Delayed, Epilogue, Producer, Slot, as_matrix
 from fp8train.kernels.sample_tensors import ROWS, Cases
 
 
-class Samples(GroupedSamples):
+class Samples(GroupedSamples, AdamWSamples):
     """A method named as a backend's function takes its arguments, and yields others like them."""
 
     def cast(

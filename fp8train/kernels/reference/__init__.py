@@ -13,6 +13,7 @@ from fp8train.kernels.reference.grouped_gemms import grouped_matmul as grouped_m
 from fp8train.kernels.reference.grouped_gemms import grouped_outer as grouped_outer
 from fp8train.kernels.reference.grouped_gemms import sum_groups as sum_groups
 from fp8train.kernels.reference.history import update as update
+from fp8train.kernels.reference.optimizer import adamw as adamw
 from fp8train.kernels.reference.producers import expert_backward as expert_backward
 from fp8train.kernels.reference.producers import norm_backward as norm_backward
 from fp8train.kernels.reference.producers import row_moments as row_moments

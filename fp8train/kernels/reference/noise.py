@@ -1,4 +1,4 @@
-"""NVFP4's two sources of randomness. Neither touches torch's random streams."""
+"""A hash, and NVFP4's two sources of randomness. None touches torch's random streams."""
 
 import torch
 from torch import Tensor
@@ -11,14 +11,14 @@ HADAMARD_SIGNS = 0x6B1D
 MIX_FIRST, MIX_SECOND, GOLDEN = 0x7FEB352D, 0x846CA68B, 0x9E3779B9
 
 
-def _signed(value: int) -> int:
+def signed(value: int) -> int:
     return value - (1 << 32) if value >= 1 << 31 else value
 
 
-def _mix(x: Tensor) -> Tensor:
+def mix(x: Tensor) -> Tensor:
     """Hash int32 as if it were unsigned: products wrap, and masks make the shifts logical."""
-    x = (x ^ (x >> 16) & 0xFFFF).mul_(_signed(MIX_FIRST))
-    x = x.bitwise_xor_((x >> 15) & 0x1FFFF).mul_(_signed(MIX_SECOND))
+    x = (x ^ (x >> 16) & 0xFFFF).mul_(signed(MIX_FIRST))
+    x = x.bitwise_xor_((x >> 15) & 0x1FFFF).mul_(signed(MIX_SECOND))
     return x.bitwise_xor_((x >> 16) & 0xFFFF)
 
 
@@ -27,9 +27,9 @@ def dither(counter: Tensor, direction: int, rows: int, cols: int) -> Tensor:
 
     One hash gives 16 bits to each of two adjacent columns, so `cols` is even.
     """
-    key = _mix(_mix((counter >> 32).int() * 2 + direction) + counter.int())
+    key = mix(mix((counter >> 32).int() * 2 + direction) + counter.int())
     row, pair = (torch.arange(n, dtype=torch.int32, device=key.device) for n in (rows, cols // 2))
-    bits = _mix(_mix(row + key)[:, None] + pair * _signed(GOLDEN))
+    bits = mix(mix(row + key)[:, None] + pair * signed(GOLDEN))
     halves = torch.stack([bits, bits >> 16], dim=2).bitwise_and_(0xFFFF)
     return halves.view(rows, cols).bitwise_left_shift_(6).add_(32)
 

@@ -12,6 +12,7 @@ from fp8train.kernels.triton.grouped_sums import sum_groups as sum_groups
 from fp8train.kernels.triton.history import update as update
 from fp8train.kernels.triton.norm import norm_backward as norm_backward
 from fp8train.kernels.triton.norm import row_moments as row_moments
+from fp8train.kernels.triton.optimizer import adamw as adamw
 from fp8train.kernels.triton.swiglu import expert_backward as expert_backward
 from fp8train.kernels.triton.swiglu import swiglu_backward as swiglu_backward
 from fp8train.kernels.triton.swizzling import swizzle as swizzle

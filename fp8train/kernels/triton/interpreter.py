@@ -8,7 +8,7 @@ each correction. Races and the short accumulator of FP8 tensor cores are not mod
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -216,7 +216,7 @@ def _patch_language(original: Any, function: Any) -> Any:
 
 
 @contextlib.contextmanager
-def allow(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+def allow(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     """Let kernels touch `tensors` too, although they are not among their arguments."""
     _allowed.extend(tensors)
     try:

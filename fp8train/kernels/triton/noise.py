@@ -11,7 +11,7 @@ GOLDEN = tl.constexpr(noise.GOLDEN)
 
 
 @triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
+def mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * MIX_FIRST
     x = (x ^ (x >> 15)) * MIX_SECOND
     return x ^ (x >> 16)
@@ -20,16 +20,16 @@ def _mix(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def noise_key(counter: tl.tensor, direction: tl.constexpr) -> tl.tensor:
     count = tl.load(counter)
-    return _mix(_mix((count >> 32).to(tl.uint32) * 2 + direction) + count.to(tl.uint32))
+    return mix(mix((count >> 32).to(tl.uint32) * 2 + direction) + count.to(tl.uint32))
 
 
 @triton.jit
 def noise_for_blocks(key: tl.tensor, r: tl.tensor, block: tl.tensor) -> tl.tensor:
     """`[rows, blocks, 8]`: 32 random bits for each pair of columns in each block of 16."""
-    start = _mix(r.to(tl.uint32) + key)[:, None] + (block.to(tl.uint32) * 8 * GOLDEN)[None, :]
+    start = mix(r.to(tl.uint32) + key)[:, None] + (block.to(tl.uint32) * 8 * GOLDEN)[None, :]
     # Hidden from the optimizer, which would regroup the sum and hold its parts in registers.
     start = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [start], tl.uint32, True, 1)
-    return _mix(start[:, :, None] + (tl.arange(0, 8).to(tl.uint32) * GOLDEN)[None, None, :])
+    return mix(start[:, :, None] + (tl.arange(0, 8).to(tl.uint32) * GOLDEN)[None, None, :])
 
 
 @triton.jit

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from fp8train.kernels import backends, trust
@@ -65,6 +66,19 @@ def address_table(rows: Sequence[Sequence[int]], like: Tensor) -> Tensor:
     return table.to(like.device, non_blocking=True)
 
 
-def reaching(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+@triton.jit
+def row_of_program(
+    table: tl.tensor, count: tl.tensor, halvings: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Search a table of `count` rows, each of which starts with the first of its programs."""
+    low, high = count * 0, count
+    for _ in range(halvings):
+        middle = (low + high) // 2
+        reached = tl.load(table + middle * WIDTH) <= tl.program_id(0)
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return low
+
+
+def reaching(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
     """Tell the interpreter's bounds check which tensors an address table points at."""
     return interpreter.allow(tensors) if INTERPRETED else contextlib.nullcontext()

@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8train.formats.scheme import ceil_div
 from fp8train.formats.swizzle import swizzled_size
 from fp8train.kernels.triton.launching import launch
-from fp8train.kernels.triton.runtime import address_table, reaching
+from fp8train.kernels.triton.runtime import address_table, reaching, row_of_program
 
 COLS = tl.constexpr(64)
 
@@ -30,12 +30,7 @@ def move_scales(
 
     `ALIGNMENT` divides every address and width, which allows accesses of that many bytes.
     """
-    low, high = count * 0, count
-    for _ in range(halvings):
-        middle = (low + high) // 2
-        reached = tl.load(table + middle * 5) <= tl.program_id(0)
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    row = table + low * 5
+    row = table + row_of_program(table, count, halvings, 5) * 5
     index = tl.program_id(0) - tl.load(row).to(tl.int32)
     compact = tl.multiple_of(tl.load(row + 1).to(tl.pointer_type(tl.uint8)), ALIGNMENT)
     flat = tl.multiple_of(tl.load(row + 2).to(tl.pointer_type(tl.uint8)), 16)

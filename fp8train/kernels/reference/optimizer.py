@@ -1,0 +1,108 @@
+"""AdamW on coded state, a piece of a parameter at a time, so that temporaries stay small."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8train.formats.scheme import ceil_div
+from fp8train.kernels.adamw_tensors import GROUP, AdamWTensors, Positions, Rates
+from fp8train.kernels.reference import moments
+from fp8train.kernels.reference.noise import GOLDEN, mix, signed
+
+
+class Piece(NamedTuple):
+    """Whole groups of a matrix that is `width` wide. Values come as `[rows, groups, GROUP]`."""
+
+    rows: slice
+    cols: slice
+    width: int
+
+    def read(self, tensor: Tensor) -> Tensor:
+        part = tensor.view(-1, self.width)[self.rows, self.cols]
+        if missing := -part.shape[1] % GROUP:
+            part = torch.nn.functional.pad(part, (0, missing))
+        return part.unflatten(1, (-1, GROUP))
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        part = tensor.view(-1, self.width)[self.rows, self.cols]
+        part.copy_(values.flatten(1)[:, : part.shape[1]])
+
+    def of_groups(self, tensor: Tensor) -> Tensor:
+        """A view, `[rows, groups, 1]`, of a tensor that has one element for each group."""
+        groups = slice(self.cols.start // GROUP, self.cols.stop // GROUP)
+        return tensor.view(-1, ceil_div(self.width, GROUP), 1)[self.rows, groups]
+
+    def noise(self, step: Tensor, salt: int, at: Positions) -> Tensor:
+        row, col = (torch.arange(s.start, s.stop, device=step.device) for s in self[:2])
+        start = at.origin + row * at.row_step + row // at.period * at.leap
+        key = mix(mix(step.int().view(1)) + salt)
+        down, across = start.int() * signed(GOLDEN) + key, col.int() * signed(GOLDEN)
+        return mix(down[:, None] + across).unflatten(1, (-1, GROUP))
+
+
+def pieces(tensor: Tensor, width: int) -> Iterator[Piece]:
+    if not tensor.numel():
+        return
+    # A CPU is fastest within its cache, and a GPU with few launches.
+    most = 2**17 if tensor.is_cpu else 2**22
+    height, padded = tensor.numel() // width, ceil_div(width, GROUP) * GROUP
+    down = max(most // padded, 1)
+    for top in range(0, height, down):
+        for left in range(0, padded, most):
+            rows, cols = slice(top, min(top + down, height)), slice(left, min(left + most, padded))
+            yield Piece(rows, cols, width)
+
+
+def adamw(parameters: Sequence[AdamWTensors], steps: Tensor, rates: Tensor) -> None:
+    for tensors, step, own in zip(parameters, steps, rates, strict=True):
+        for piece in pieces(tensors.weight, tensors.cols):
+            _update(tensors, piece, step, Rates(*own))
+
+
+def _update(t: AdamWTensors, piece: Piece, step: Tensor, rates: Rates) -> None:
+    wide = rates.eps.dtype
+    grad, first, second = piece.read(t.grad).to(wide), piece.read(t.first), piece.read(t.second)
+    if t.exponents is not None and t.spans is not None:
+        first = moments.decode_first(first, piece.of_groups(t.exponents))
+        second = moments.decode_second(second, piece.of_groups(t.spans))
+    first = rates.beta1 * first + rates.first_share * grad
+    second = rates.beta2 * second + rates.second_share * grad * grad
+    bad = ~(second <= moments.LARGEST)
+
+    stored = piece.read(t.weight)
+    weight, coarse = stored.to(wide), bad.new_ones(())
+    if t.master is not None:
+        master = piece.read(t.master)
+        weight = torch.where(master.to(stored.dtype) == stored, master, weight)
+    if t.correction is not None and t.checksums is not None:
+        # Where something else writes the weights at every step, only rounding them stochastically
+        # lets small updates through. A checksum of 0 is that of new state.
+        expected = piece.of_groups(t.checksums)
+        coarse = (moments.checksum(stored) != expected) & (expected != 0)
+        weight = moments.join_weight(stored, piece.read(t.correction).masked_fill(coarse, 0))
+
+    # Only through fp64 is torch's root correctly rounded on every processor. A GPU's flushes
+    # subnormals.
+    root = second.clamp(min=torch.finfo(wide).tiny).double().sqrt_().to(wide)
+    change = rates.step_size * (first / (root * rates.root_gain + rates.eps))
+    weight = (weight - (rates.decay * weight + change)).masked_fill_(bad, torch.nan)
+
+    if t.exponents is None or t.spans is None:
+        first, second = first.masked_fill_(bad, torch.nan), second.masked_fill_(bad, torch.nan)
+    else:
+        noise = piece.noise(step, t.salt, t.positions)
+        first, exponents = moments.encode_first(first, bad, noise)
+        second, spans = moments.encode_second(second, bad, noise)
+        piece.of_groups(t.exponents).copy_(exponents)
+        piece.of_groups(t.spans).copy_(spans)
+        if stored.dtype == torch.bfloat16:
+            weight, correction = moments.split_weight(weight, coarse, noise)
+            if t.correction is not None and t.checksums is not None:
+                piece.write(t.correction, correction)
+                piece.of_groups(t.checksums).copy_(moments.checksum(weight))
+    for tensor, values in ((t.first, first), (t.second, second), (t.weight, weight)):
+        piece.write(tensor, values)
+    if t.master is not None:
+        piece.write(t.master, weight)

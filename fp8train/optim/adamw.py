@@ -1,0 +1,246 @@
+"""The optimizer: its options, its step, and loading its state."""
+
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from fp8train.dtensors import local_part
+from fp8train.kernels import backends
+from fp8train.kernels.adamw_tensors import AdamWTensors, Rates
+from fp8train.optim import refusals, state
+from fp8train.optim.layout import CODES, MOMENTS, Layout, layout_of
+from fp8train.pickling import pickled_as
+
+Group = dict[str, Any]
+
+_OWN_OPTIONS = ("correction", "seed")
+# These choose among torch's implementations, or among what `refusals` has ruled out.
+_TORCH_OPTIONS = (
+    *("foreach", "fused", "capturable"),
+    *("amsgrad", "differentiable", "decoupled_weight_decay"),
+)
+
+
+@pickled_as("Fp8AdamW")
+class Fp8AdamW(Optimizer):
+    """`torch.optim.AdamW` with one byte for each moment, and one more for a bf16 weight.
+
+    It takes any model, converted or not, and AdamW's arguments. `foreach`, `fused` and `capturable`
+    change nothing: a step is always fused, and never waits for the GPU.
+
+    Args:
+        correction: Keep eight more bits of each bf16 weight, in place of an fp32 master copy.
+            Without them the weight itself is rounded stochastically. A group may set its own.
+        seed: Keys the stochastic rounding, which uses none of torch's generators. Replicas must
+            have the same one. A group may set its own.
+        backend: As for `convert`.
+
+    Raises:
+        ValueError: For AMSGrad, `differentiable`, or an option that is out of range.
+        TypeError: For a complex parameter; in `step`, for a sparse gradient.
+
+    Example:
+        >>> model = torch.nn.Linear(256, 256, dtype=torch.bfloat16)
+        >>> optimizer = fp8train.optim.Fp8AdamW(model.parameters(), lr=3e-4)
+        >>> model(torch.randn(8, 256, dtype=torch.bfloat16)).sum().backward()
+        >>> optimizer.step()
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        correction: bool = True,
+        seed: int = 0,
+        backend: str = "auto",
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"maximize": maximize, "correction": correction, "seed": seed}
+        refusals.check_options({**defaults, "amsgrad": amsgrad, "differentiable": differentiable})
+        self._backend = backends.check_name(backend)
+        self._layouts: dict[Tensor, tuple[object, Layout]] = {}
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_backend": self._backend, "_layouts": {}}
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            refusals.check_options(param_group)
+            refusals.check_parameters(param_group["params"])
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. An error leaves all of them as they were."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step()
+        return loss
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def _step(self) -> None:
+        calls: dict[tuple[object, ...], list[tuple[Tensor, AdamWTensors]]] = defaultdict(list)
+        for index, number, parameter in self._numbered(self.param_groups):
+            if parameter.grad is not None:
+                tensors = self._tensors(index, number, parameter)
+                idle = _is_idle(tensors.weight)
+                kind = tensors.weight.device if idle else tensors.kind()
+                calls[number, idle, kind].append((parameter, tensors))
+        chosen = [
+            None if idle else self._backend_for(batch[0][1].weight)
+            for (_, idle, _), batch in calls.items()
+        ]
+        for ((number, *_), batch), backend in zip(calls.items(), chosen, strict=True):
+            counts = [self.state[parameter]["step"] for parameter, _ in batch]
+            if backend is not None:
+                steps, updated = torch.stack(counts) + 1, [tensors for _, tensors in batch]
+                wide = torch.promote_types(updated[0].weight.dtype, torch.float32)
+                backend.adamw(updated, steps, _rates(self.param_groups[number], steps).to(wide))
+            torch._foreach_add_(counts, 1)
+            for parameter, tensors in batch:
+                if not (weight := local_part(parameter)).is_contiguous():
+                    weight.copy_(tensors.weight)
+            torch.autograd.graph.increment_version([parameter for parameter, _ in batch])
+
+    def _backend_for(self, weight: Tensor) -> Any:
+        name = "reference" if weight.dtype == torch.float64 else self._backend
+        return backends.resolve(name, weight.device)
+
+    def _numbered(self, groups: Sequence[Group]) -> Iterator[tuple[int, int, Any]]:
+        """Each parameter with its place among all of them, and the number of its group."""
+        members = ((n, member) for n, group in enumerate(groups) for member in group["params"])
+        return ((index, number, member) for index, (number, member) in enumerate(members))
+
+    def _tensors(self, index: int, number: int, parameter: Tensor) -> AdamWTensors:
+        group = self.param_groups[number]
+        grad = refusals.local_gradient(parameter)
+        layout, own = self._layout(parameter, group), self.state[parameter]
+        if not state.fits(own, parameter, layout):
+            own = self.state[parameter] = self._fitted(own, index, parameter, group)
+        names = CODES if layout.coded else (*MOMENTS, "", "")
+        parts: list[Any] = [
+            local_part(own[name]) if name in layout.parts else None
+            for name in (*names, "correction", "checksums", "master")
+        ]
+        weight, rest = local_part(parameter), (layout.cols, _salt(group, index), layout.positions)
+        return AdamWTensors._make((weight.contiguous(), grad.contiguous(), *parts, *rest))
+
+    def _layout(self, parameter: Tensor, group: Group) -> Layout:
+        sharding = getattr(parameter, "placements", None), local_part(parameter).shape
+        key = parameter.shape, parameter.dtype, sharding, group["correction"]
+        known = self._layouts.get(parameter)
+        if known is None or known[0] != key:
+            refusals.check_parameters([parameter])
+            known = self._layouts[parameter] = key, layout_of(parameter, group["correction"])
+            if obstacle := known[1].obstacle:
+                message = f"Fp8AdamW keeps fp32 state for some large parameters: {obstacle}."
+                warnings.warn(message, stacklevel=1)
+        return known[1]
+
+    def _fitted(self, saved: Any, index: int, parameter: Tensor, group: Group) -> state.State:
+        layout = self._layout(parameter, group)
+        try:
+            return state.fitted(saved, parameter, layout, _salt(group, index))
+        except ValueError as error:
+            raise ValueError(f"the state of parameter {index} does not fit: {error}") from None
+
+    @torch._disable_dynamo
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take this class's state, or `torch.optim.AdamW`'s. Tensors keep their dtypes.
+
+        Raises:
+            ValueError: If it is another optimizer's or another model's. Nothing is then loaded.
+        """
+        loaded: dict[Tensor, state.State] = {}
+
+        # Torch would cast the tensors to their parameter's dtype, so they go round it. The user's
+        # hooks run before the first of these, and after the second.
+        def take(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            refusals.check_sizes(saved["param_groups"], self.param_groups)
+            groups = []
+            for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
+                groups.append({name: own[name] for name in _OWN_OPTIONS} | group)
+                refusals.check_options(groups[-1])
+                groups[-1] = _without(groups[-1], _TORCH_OPTIONS)
+            pairs = zip(self._numbered(groups), self._numbered(self.param_groups), strict=True)
+            for (index, number, key), (*_rest, parameter) in pairs:
+                if one := saved["state"].get(key):
+                    loaded[parameter] = self._fitted(one, index, parameter, groups[number])
+            return {**saved, "state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def adamw_state_dict(self) -> dict[str, Any]:
+        """The state as `torch.optim.AdamW` loads it: fp32 moments, and no corrections."""
+        saved = self.state_dict()
+        states = {
+            key: {"step": own["step"].to("cpu", torch.float32), **state.decoded(own)}
+            for key, own in saved["state"].items()
+            if own
+        }
+        groups = [_without(group, _OWN_OPTIONS) for group in saved["param_groups"]]
+        return {**saved, "state": states, "param_groups": groups}
+
+
+def _without(group: Group, names: Sequence[str]) -> Group:
+    return {name: value for name, value in group.items() if name not in names}
+
+
+def _is_idle(weight: Tensor) -> bool:
+    """Whether it has no values to update."""
+    return not weight.numel() or weight.is_meta or isinstance(weight, FakeTensor)
+
+
+def _salt(group: Group, index: int) -> int:
+    return zlib.crc32(b"%d %d" % (group["seed"], index)) >> 1
+
+
+def _rates(group: Group, steps: Tensor) -> Tensor:
+    """A row of `Rates` for each step count, in fp64. No option's value comes to the host."""
+    zeros = torch.zeros_like(steps, dtype=torch.float64)
+
+    def column(value: float | Tensor) -> Tensor:
+        if isinstance(value, Tensor):
+            value = value.reshape(()) if value.is_cpu else value.reshape(()).to(steps.device)
+        return zeros + value
+
+    lr, eps, decay = (column(group[name]) for name in ("lr", "eps", "weight_decay"))
+    beta1, beta2 = map(column, group["betas"])
+    rates = Rates(
+        beta1=beta1,
+        first_share=beta1 - 1 if group["maximize"] else 1 - beta1,
+        beta2=beta2,
+        second_share=1 - beta2,
+        root_gain=(1 - beta2**steps).rsqrt(),
+        eps=eps,
+        step_size=lr / (1 - beta1**steps),
+        decay=lr * decay,
+    )
+    return torch.stack(rates, dim=1)
