@@ -11,14 +11,14 @@ HADAMARD_SIGNS = 0x6B1D
 MIX_FIRST, MIX_SECOND, GOLDEN = 0x7FEB352D, 0x846CA68B, 0x9E3779B9
 
 
-def signed(value: int) -> int:
+def _signed(value: int) -> int:
     return value - (1 << 32) if value >= 1 << 31 else value
 
 
 def mix(x: Tensor) -> Tensor:
     """Hash int32 as if it were unsigned: products wrap, and masks make the shifts logical."""
-    x = (x ^ (x >> 16) & 0xFFFF).mul_(signed(MIX_FIRST))
-    x = x.bitwise_xor_((x >> 15) & 0x1FFFF).mul_(signed(MIX_SECOND))
+    x = (x ^ (x >> 16) & 0xFFFF).mul_(_signed(MIX_FIRST))
+    x = x.bitwise_xor_((x >> 15) & 0x1FFFF).mul_(_signed(MIX_SECOND))
     return x.bitwise_xor_((x >> 16) & 0xFFFF)
 
 
@@ -29,7 +29,7 @@ def dither(counter: Tensor, direction: int, rows: int, cols: int) -> Tensor:
     """
     key = mix(mix((counter >> 32).int() * 2 + direction) + counter.int())
     row, pair = (torch.arange(n, dtype=torch.int32, device=key.device) for n in (rows, cols // 2))
-    bits = mix(mix(row + key)[:, None] + pair * signed(GOLDEN))
+    bits = mix(mix(row + key)[:, None] + pair * _signed(GOLDEN))
     halves = torch.stack([bits, bits >> 16], dim=2).bitwise_and_(0xFFFF)
     return halves.view(rows, cols).bitwise_left_shift_(6).add_(32)
 

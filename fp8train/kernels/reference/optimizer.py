@@ -9,7 +9,10 @@ from torch import Tensor
 from fp8train.formats.scheme import ceil_div
 from fp8train.kernels.adamw_tensors import GROUP, AdamWTensors, Positions, Rates
 from fp8train.kernels.reference import moments
-from fp8train.kernels.reference.noise import GOLDEN, mix, signed
+from fp8train.kernels.reference.noise import mix
+
+# A smaller second moment counts as this one, from which on a GPU's short square root is exact.
+LEAST_SECOND = 2.0**-100
 
 
 class Piece(NamedTuple):
@@ -35,11 +38,12 @@ class Piece(NamedTuple):
         return tensor.view(-1, ceil_div(self.width, GROUP), 1)[self.rows, groups]
 
     def noise(self, step: Tensor, salt: int, at: Positions) -> Tensor:
-        row, col = (torch.arange(s.start, s.stop, device=step.device) for s in self[:2])
-        start = at.origin + row * at.row_step + row // at.period * at.leap
+        """Each group's hash, times an odd factor for each element, which keeps it uniform."""
+        row = torch.arange(self.rows.start, self.rows.stop, device=step.device)[:, None]
+        col = torch.arange(self.cols.start, self.cols.stop, GROUP, device=step.device)
+        position = at.origin + row * at.row_step + row // at.period * at.leap + col
         key = mix(mix(step.int().view(1)) + salt)
-        down, across = start.int() * signed(GOLDEN) + key, col.int() * signed(GOLDEN)
-        return mix(down[:, None] + across).unflatten(1, (-1, GROUP))
+        return mix(mix(position.int()) + key)[:, :, None] * moments.odd_factors(step.device)
 
 
 def pieces(tensor: Tensor, width: int) -> Iterator[Piece]:
@@ -69,10 +73,10 @@ def _update(t: AdamWTensors, piece: Piece, step: Tensor, rates: Rates) -> None:
         second = moments.decode_second(second, piece.of_groups(t.spans))
     first = rates.beta1 * first + rates.first_share * grad
     second = rates.beta2 * second + rates.second_share * grad * grad
-    bad = ~(second <= moments.LARGEST)
+    first, second = moments.spread_nan(first, second)
 
     stored = piece.read(t.weight)
-    weight, coarse = stored.to(wide), bad.new_ones(())
+    weight, coarse = stored.to(wide), stored.new_ones((), dtype=torch.bool)
     if t.master is not None:
         master = piece.read(t.master)
         weight = torch.where(master.to(stored.dtype) == stored, master, weight)
@@ -83,18 +87,15 @@ def _update(t: AdamWTensors, piece: Piece, step: Tensor, rates: Rates) -> None:
         coarse = (moments.checksum(stored) != expected) & (expected != 0)
         weight = moments.join_weight(stored, piece.read(t.correction).masked_fill(coarse, 0))
 
-    # Only through fp64 is torch's root correctly rounded on every processor. A GPU's flushes
-    # subnormals.
-    root = second.clamp(min=torch.finfo(wide).tiny).double().sqrt_().to(wide)
-    change = rates.step_size * (first / (root * rates.root_gain + rates.eps))
-    weight = (weight - (rates.decay * weight + change)).masked_fill_(bad, torch.nan)
+    # Only through fp64 is torch's root correctly rounded on every processor.
+    root = second.clamp(min=LEAST_SECOND).double().sqrt_().to(wide)
+    change = rates.step_size * (first * (root * rates.root_gain + rates.eps).reciprocal_())
+    weight = weight - (rates.decay * weight + change)
 
-    if t.exponents is None or t.spans is None:
-        first, second = first.masked_fill_(bad, torch.nan), second.masked_fill_(bad, torch.nan)
-    else:
+    if t.exponents is not None and t.spans is not None:
         noise = piece.noise(step, t.salt, t.positions)
-        first, exponents = moments.encode_first(first, bad, noise)
-        second, spans = moments.encode_second(second, bad, noise)
+        first, exponents = moments.encode_first(first, noise)
+        second, spans = moments.encode_second(second, noise)
         piece.of_groups(t.exponents).copy_(exponents)
         piece.of_groups(t.spans).copy_(spans)
         if stored.dtype == torch.bfloat16:

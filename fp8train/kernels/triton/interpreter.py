@@ -169,6 +169,11 @@ _ASSEMBLY: dict[str, Callable[..., np.ndarray]] = {
     "cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }": _e4m3_word,
     "{ .reg .f32 t; mul.rn.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; "
     "add.rn.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }": _sigmoid,
+    "{ .reg .f32 r, s, e; rsqrt.approx.ftz.f32 r, $1; mul.rn.f32 s, $1, r; "
+    "mul.rn.f32 r, r, 0f3F000000; neg.f32 e, s; fma.rn.f32 e, e, s, $1; "
+    "fma.rn.f32 $0, e, r, s; }": lambda x: np.sqrt(x.data),
+    "{ .reg .f32 r, e; rcp.approx.ftz.f32 r, $1; fma.rn.f32 e, $1, r, 0fBF800000; "
+    "neg.f32 e, e; fma.rn.f32 $0, r, e, r; }": lambda x: np.reciprocal(x.data),
     "cvt.f32.f16 $0, $1;": _as_fp32,
     "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;": _as_fp32,  # a pair of bf16
 }

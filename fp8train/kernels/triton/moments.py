@@ -6,9 +6,8 @@ import triton.language as tl
 from fp8train.kernels.reference import moments
 from fp8train.kernels.triton.noise import mix
 
-LARGEST = tl.constexpr(moments.LARGEST)
-E4M3_MAX_BITS, NAN_BITS = tl.constexpr(moments.E4M3_MAX_BITS), tl.constexpr(moments.NAN_BITS)
-FIRST_NAN, SECOND_NAN = tl.constexpr(moments.FIRST_NAN), tl.constexpr(moments.SECOND_NAN)
+E4M3_MAX_BITS = tl.constexpr(moments.E4M3_MAX_BITS)
+EXPONENT_BITS, NAN_BITS = tl.constexpr(moments.EXPONENT_BITS), tl.constexpr(moments.NAN_BITS)
 TOP_CODE = tl.constexpr(moments.TOP_CODE)
 LEAST_SHIFT, MOST_SHIFT = tl.constexpr(moments.LEAST_SHIFT), tl.constexpr(moments.MOST_SHIFT)
 
@@ -24,14 +23,22 @@ def _float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_first(values: tl.tensor, bad: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, ...]:
-    size = tl.where(bad, 0.0, tl.abs(values))
-    gains = tl.minimum(((E4M3_MAX_BITS - _bits(tl.max(size, 1))) >> 23) + 127, 253)
-    size *= _float(gains << 23)[:, None]
-    size = tl.maximum(size, tl.fma(size, 0.5, 0.0078125))
-    codes = (_bits(size) - (120 << 23) + _bits(noise & 0xFFFFF)) >> 20
-    codes |= (_bits(values) >> 24) & 0x80
-    return tl.where(bad, FIRST_NAN, codes).to(tl.uint8), (254 - gains).to(tl.uint8)
+def spread_nan(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, ...]:
+    first = tl.fma(second * 2.0, 0.0, first)
+    return first, tl.fma(first, 0.0, second)
+
+
+@triton.jit
+def encode_first(values: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, ...]:
+    amax = tl.maximum(tl.max(tl.abs(values), 1), 0.0)  # both drop NaN
+    gains = tl.minimum(((E4M3_MAX_BITS - _bits(amax)) >> 23) + 127, 253)
+    scaled = values * _float(gains << 23)[:, None]
+    binade = tl.maximum(_float(_bits(scaled) & EXPONENT_BITS), 2.0**-6)
+    dither = _float(noise & 0x7FFF80 | 0x3E000040) - 0.1875
+    # The products are exact, so fusing them changes nothing.
+    rounded = tl.fma(binade, 1.5 * 2**20, tl.fma(dither, binade, scaled))
+    codes = tl.fma(binade, -1.5 * 2**20, rounded).to(tl.float8e4nv)
+    return codes.to(tl.uint8, bitcast=True), (254 - gains).to(tl.uint8)
 
 
 @triton.jit
@@ -41,8 +48,8 @@ def decode_first(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_second(values: tl.tensor, bad: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, ...]:
-    bits = tl.where(bad, 0, _bits(values))
+def encode_second(values: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, ...]:
+    bits = _bits(tl.maximum(values, 0.0))
     high, low = tl.max(bits, 1), tl.min((bits - 1).to(tl.uint32, bitcast=True), 1)
     least_step = (high.to(tl.uint32, bitcast=True) - low) // (TOP_CODE - 2)
     shift = (_bits(least_step.to(tl.float32)) >> 23) - 126
@@ -50,32 +57,42 @@ def encode_second(values: tl.tensor, bad: tl.tensor, noise: tl.tensor) -> tuple[
     base = ((high + (1 << shift) - 1) >> shift) - TOP_CODE
     dither = _bits(noise >> (32 - shift).to(tl.uint32)[:, None])
     codes = tl.maximum(((bits + dither) >> shift[:, None]) - base[:, None], 1)
-    codes = tl.where(bad, SECOND_NAN, tl.where(bits == 0, 0, codes))
-    return codes.to(tl.uint8), (base << shift) | shift
+    return tl.where(bits == 0, 0, codes).to(tl.uint8), (base << shift) | shift
 
 
 @triton.jit
 def decode_second(codes: tl.tensor, spans: tl.tensor) -> tl.tensor:
     codes = codes.to(tl.int32)
-    bits = (spans & -32)[:, None] + codes * (1 << (spans & 31))[:, None]
-    return _float(tl.where(codes == SECOND_NAN, NAN_BITS, tl.where(codes == 0, 0, bits)))
+    bits = (spans & -32)[:, None] + (codes << (spans & 31)[:, None])
+    return _float(tl.where(codes == 0, 0, bits))
 
 
 @triton.jit
-def checksum(weights: tl.tensor) -> tl.tensor:
-    factors = _bits(mix(tl.arange(0, weights.shape[1]).to(tl.uint32) + 1) | 1)
-    return tl.sum(weights.to(tl.uint16, bitcast=True).to(tl.int32) * factors[None, :], 1)
+def odd_factors(places: tl.tensor) -> tl.tensor:
+    return mix(places + 1) | 1
 
 
 @triton.jit
-def join_weight(widened: tl.tensor, correction: tl.tensor) -> tl.tensor:
-    return _float(_bits(widened) + correction * 256)
+def _pattern(weights: tl.tensor) -> tl.tensor:
+    return weights.to(tl.uint16, bitcast=True).to(tl.int32)
+
+
+@triton.jit
+def checksum(weights: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    return tl.sum(_pattern(weights) * _bits(factors), 1)
+
+
+@triton.jit
+def join_weight(weights: tl.tensor, correction: tl.tensor, stale: tl.tensor) -> tl.tensor:
+    rest = correction.to(tl.int32) * tl.where(stale, 0, 256)[:, None]
+    return _float((_pattern(weights) << 16) + rest)
 
 
 @triton.jit
 def split_weight(values: tl.tensor, coarse: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, ...]:
-    """`values` has no NaN but the canonical one."""
     dropped = tl.where(coarse, 0xFFFF, 0xFF)[:, None]
-    bits = (_bits(values) + (_bits(noise) & dropped)) & ~dropped
+    bits = (
+        tl.where(values == values, _bits(values), NAN_BITS) + (_bits(noise) & dropped)
+    ) & ~dropped
     weights = ((bits + 0x8000) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     return weights, (bits >> 8).to(tl.int8)

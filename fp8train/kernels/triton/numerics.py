@@ -77,6 +77,35 @@ def divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def short_root(x: tl.tensor) -> tl.tensor:
+    """Correctly rounded from 2⁻¹⁰¹ up: `sqrt.rn` without its branch for the rest."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .f32 r, s, e; rsqrt.approx.ftz.f32 r, $1; mul.rn.f32 s, $1, r; "
+        "mul.rn.f32 r, r, 0f3F000000; neg.f32 e, s; fma.rn.f32 e, e, s, $1; "
+        "fma.rn.f32 $0, e, r, s; }",
+        "=f,f",
+        [x],
+        dtype=tl.float32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
+def short_reciprocal(x: tl.tensor) -> tl.tensor:
+    """Correctly rounded from 2⁻¹²⁵ to 2¹²⁵: `rcp.rn` without its branch for the rest."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .f32 r, e; rcp.approx.ftz.f32 r, $1; fma.rn.f32 e, $1, r, 0fBF800000; "
+        "neg.f32 e, e; fma.rn.f32 $0, r, e, r; }",
+        "=f,f",
+        [x],
+        dtype=tl.float32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
 def gain_for(amax: tl.tensor, target: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
     """The gain that maps `amax` to `target`: 1 for an amax of 0, NaN for a non-finite one."""
     if POWER_OF_TWO:

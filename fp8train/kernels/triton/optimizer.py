@@ -12,18 +12,20 @@ from torch import Tensor
 from fp8train.formats.scheme import ceil_div
 from fp8train.kernels import adamw_tensors
 from fp8train.kernels.adamw_tensors import AdamWTensors
+from fp8train.kernels.reference import optimizer as reference
 from fp8train.kernels.triton import moments
 from fp8train.kernels.triton.launching import launch
-from fp8train.kernels.triton.noise import GOLDEN, mix
-from fp8train.kernels.triton.numerics import nan_like, widen
+from fp8train.kernels.triton.noise import mix
+from fp8train.kernels.triton.numerics import short_reciprocal, short_root
 from fp8train.kernels.triton.runtime import address_table, reaching, row_of_program
 
-GROUP = tl.constexpr(adamw_tensors.GROUP)
+GROUP, HALF = tl.constexpr(adamw_tensors.GROUP), tl.constexpr(adamw_tensors.GROUP // 2)
 TILE_GROUPS, PROGRAM_GROUPS = tl.constexpr(16), tl.constexpr(128)
 # A row of the table: the first program, nine addresses, the number of groups, and from `cols` on
 # the other fields of `AdamWTensors`.
 FIELDS = tl.constexpr(17)
-TINY = tl.constexpr(2.0**-126)
+REGISTERS = 128  # lets four programs share a processor
+LEAST_SECOND = tl.constexpr(reference.LEAST_SECOND)
 
 
 @triton.jit
@@ -33,10 +35,27 @@ def _pointer(field: tl.tensor, dtype: tl.constexpr, RUN: tl.constexpr) -> tl.ten
     return tl.multiple_of(tl.load(field).to(tl.pointer_type(dtype)), alignment)
 
 
-@triton.jit(
-    do_not_specialize=["count", "halvings"],
-    do_not_specialize_on_alignment=["steps", "rates", "like_weight", "like_grad"],
-)
+@triton.jit
+def _halves(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """A thread takes a run from each half of a group, so that few threads share its reductions."""
+    return tl.join(left, right).reshape(left.shape[0], GROUP)
+
+
+@triton.jit
+def _load(tensor: tl.tensor, where: tl.tensor) -> tl.tensor:
+    at, left, right = where
+    return _halves(tl.load(tensor + at, left, other=0), tl.load(tensor + at + HALF, right, other=0))
+
+
+@triton.jit
+def _store(tensor: tl.tensor, values: tl.tensor, where: tl.tensor) -> None:
+    at, left, right = where
+    first, second = values.reshape(values.shape[0], HALF, 2).split()
+    tl.store(tensor + at, first, left)
+    tl.store(tensor + at + HALF, second, right)
+
+
+@triton.jit(do_not_specialize=["count", "halvings", "steps", "rates", "like_weight", "like_grad"])
 def adamw_step(
     table: tl.tensor,
     count: tl.tensor,
@@ -73,65 +92,65 @@ def adamw_step(
 
     across = tl.cdiv(cols, GROUP).to(tl.uint32)
     lacking = (-cols & (GROUP - 1)).to(tl.int32) // RUN * RUN  # in a row's last group
-    lane = tl.arange(0, GROUP)[None, :]
+    lane = tl.arange(0, HALF)[None, :]
+    run = lane // RUN * RUN  # shows the compiler that a run has one mask
+    places = tl.arange(0, GROUP).to(tl.uint32)[None, :]
+    factors = moments.odd_factors(places // 2 + places % 2 * HALF)  # as `_halves` orders them
+    TILE: tl.constexpr = TILE_GROUPS if RUN > 1 else TILE_GROUPS // 4
     start = (tl.program_id(0) - tl.load(entry).to(tl.int32)) * PROGRAM_GROUPS
-    for tile in range(start, tl.minimum(start + PROGRAM_GROUPS, groups), TILE_GROUPS):
-        group = tile + tl.arange(0, TILE_GROUPS)
+    for tile in range(start, tl.minimum(start + PROGRAM_GROUPS, groups), TILE):
+        group = tile + tl.arange(0, TILE)
         exists = group < groups
         row = group.to(tl.uint32) // across
-        place = group.to(tl.uint32) - row * across
-        length = tl.where(exists, tl.where(place == across - 1, GROUP - lacking, GROUP), 0)
-        inside = lane < length[:, None]
+        column = group.to(tl.uint32) - row * across
+        length = tl.where(exists, tl.where(column == across - 1, GROUP - lacking, GROUP), 0)
         at = (group.to(tl.int64) * GROUP - row.to(tl.int64) * lacking)[:, None] + lane
+        where = at, run < length[:, None], run + HALF < length[:, None]
 
-        grad = widen(tl.load(grads + at, inside, other=0.0))
-        stored = tl.load(weights + at, inside, other=0.0)
-        first = tl.load(firsts + at, inside, other=0)
-        second = tl.load(seconds + at, inside, other=0)
+        grad, stored = _load(grads, where).to(tl.float32), _load(weights, where)
+        first, second = _load(firsts, where), _load(seconds, where)
         if CODED:
             first = moments.decode_first(first, tl.load(exponents + group, exists, other=0))
             second = moments.decode_second(second, tl.load(spans + group, exists, other=0))
         first = beta1 * first + first_share * grad
         second = beta2 * second + second_share * grad * grad
-        bad = ~(second <= moments.LARGEST)
+        first, second = moments.spread_nan(first, second)
 
-        weight, coarse = widen(stored), exists
+        weight, coarse = stored.to(tl.float32), tl.full([TILE], True, tl.int1)
         if MASTER:
-            master = tl.load(masters + at, inside, other=0.0)
-            weight = tl.where(widen(master.to(stored_type)) == weight, master, weight)
+            master = _load(masters, where)
+            weight = tl.where(master.to(stored_type).to(tl.float32) == weight, master, weight)
         if CORRECTED:
-            correction = tl.load(corrections + at, inside, other=0).to(tl.int32)
             expected = tl.load(checksums + group, exists, other=0)
-            coarse = (moments.checksum(stored) != expected) & (expected != 0)
-            weight = moments.join_weight(weight, tl.where(coarse[:, None], 0, correction))
+            coarse = (moments.checksum(stored, factors) != expected) & (expected != 0)
+            weight = moments.join_weight(stored, _load(corrections, where), coarse)
 
-        root = tl.math.sqrt_rn(tl.maximum(second, TINY))
-        change = step_size * tl.math.div_rn(first, root * root_gain + eps)
+        root = short_root(tl.maximum(second, LEAST_SECOND))
+        change = step_size * (first * short_reciprocal(root * root_gain + eps))
         weight -= decay * weight + change
-        weight = tl.where(bad | (weight != weight), nan_like(weight), weight)
 
         if MASTER:
-            tl.store(masters + at, weight, inside)
+            _store(masters, weight, where)
         if CODED:
-            position = origin + row * row_step + row // period * leap + place * GROUP
-            noise = mix((position * GOLDEN + key)[:, None] + lane.to(tl.uint32) * GOLDEN)
-            first, exponent = moments.encode_first(first, bad, noise)
-            second, span = moments.encode_second(second, bad, noise)
+            position = origin + row * row_step + row // period * leap + column * GROUP
+            noise = mix(mix(position) + key)[:, None] * factors
+            first, exponent = moments.encode_first(first, noise)
+            second, span = moments.encode_second(second, noise)
             if stored_type == tl.bfloat16:
                 weight, correction = moments.split_weight(weight, coarse, noise)
+        _store(firsts, first, where)
+        _store(seconds, second, where)
+        _store(weights, weight.to(stored_type), where)
+        if CORRECTED:
+            _store(corrections, correction, where)
+            checksum = moments.checksum(weight, factors)
+        if CODED:
             # One thread writes a group's scales, which all the group's threads must have read.
             tl.debug_barrier()
             tl.store(exponents + group, exponent, exists)
             tl.store(spans + group, span, exists)
-            if CORRECTED:
-                tl.store(corrections + at, correction, inside)
-                tl.store(checksums + group, moments.checksum(weight), exists)
-        else:
-            first = tl.where(bad, nan_like(first), first)
-            second = tl.where(bad, nan_like(second), second)
-        tl.store(firsts + at, first, inside)
-        tl.store(seconds + at, second, inside)
-        tl.store(weights + at, weight.to(stored_type), inside)
+        if CORRECTED:
+            tl.store(checksums + group, checksum, exists)
 
 
 def adamw(parameters: Sequence[AdamWTensors], steps: Tensor, rates: Tensor) -> None:
@@ -156,6 +175,6 @@ def stepper(parameters: Sequence[AdamWTensors], steps: Tensor, rates: Tensor) ->
 
     def step() -> None:
         with reaching(t for p in parameters for t in p.tensors() if t is not None):
-            launch(adamw_step, (programs,), table, arguments)
+            launch(adamw_step, (programs,), table, arguments, registers=REGISTERS)
 
     return step
