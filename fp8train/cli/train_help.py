@@ -18,6 +18,7 @@ _MEANINGS = {
     "seed": "fixes the initial weights, the order of the data and the sample",
     "batch_size": "sequences per step, over all ranks",
     "lr": "AdamW's peak learning rate",
+    "optimizer": "torch's AdamW, or Fp8AdamW",
     "val_every": "steps between validations, each of which saves",
     "val_batches": "the most batches that a validation reads",
     "sample_bytes": "the length of the text that is sampled at the end",

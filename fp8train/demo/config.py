@@ -55,6 +55,7 @@ class Config:
     seed: int = _zero_or_more()
     batch_size: int = 16
     lr: float = 2e-3
+    optimizer: str = _one_of("adamw", "fp8")
     val_every: int = 100
     val_batches: int = 8
     sample_bytes: int = field(default=200, metadata={"least": 0})

@@ -37,8 +37,15 @@ def choose(config: Config, force: bool) -> Path:
             raise ValueError("--force would delete the run that resume=true continues; drop one")
         if not (out / CHECKPOINT).exists():
             raise FileNotFoundError(f"cannot resume: there is no {out / CHECKPOINT}")
-    _earlier_files(out, config.resume, force)
+    earlier = _earlier_files(out, config.resume, force)
+    if config.resume and out / SAVED_CONFIG in earlier and (out / CHECKPOINT).is_dir():
+        check_optimizer(config, read_config(out / SAVED_CONFIG).get("optimizer", "adamw"))
     return out
+
+
+def check_optimizer(config: Config, saved: str) -> None:
+    if config.optimizer != saved:
+        raise ValueError(f"the run has the state of optimizer={saved}, so it must resume with that")
 
 
 def prepare(out: Path, config: Config, force: bool, step: int) -> None:

@@ -42,7 +42,10 @@ class LanguageModel(pl.LightningModule):
                 block.compile()
 
     def configure_optimizers(self) -> Any:
-        optimizer, schedule = adamw_with_schedule(self, self.config.lr, self.config.steps)
+        config = self.config
+        optimizer, schedule = adamw_with_schedule(
+            self, config.lr, config.steps, config.optimizer, config.backend
+        )
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -147,6 +147,9 @@ class _Start(pl.Callback):
             raise ValueError(
                 f"the run in {self._out} has already done {done} steps; to go on, set steps= higher"
             )
+        for saved in checkpoint.get("optimizer_states", ()):  # a sharded checkpoint shows none
+            coded = "correction" in saved["param_groups"][0]
+            directory.check_optimizer(self._config, "fp8" if coded else "adamw")
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.is_global_zero:

@@ -11,6 +11,7 @@ from fp8train.doctor import (
     grouped_cast_checks,
     grouped_gemm_checks,
     layer_checks,
+    optimizer_checks,
 )
 from fp8train.doctor.grouped_layers import Counted, TopTwo
 from fp8train.recipes.names import RECIPES
@@ -43,6 +44,9 @@ def _all_checks() -> dict[str, Check]:
         "cast layouts": cast_checks.layouts,
         **dict(gemms[2:]),
     }
+    for kind in optimizer_checks.KINDS:
+        checks[f"AdamW {kind}"] = bind(optimizer_checks.adamw, kind=kind)
+    checks["CUDA graph AdamW"] = optimizer_checks.cuda_graph
     for name in others:
         add_recipe(name)
     checks |= {

@@ -15,6 +15,7 @@ from fp8train.doctor.stub_driver import compiling_for
 from fp8train.formats import QuantizedTensor, Scheme
 from fp8train.formats.elements import E4M3
 from fp8train.kernels import triton as backend
+from fp8train.kernels.adamw_tensors import GROUP
 from fp8train.kernels.bounds import PROMOTION_DEPTH
 from fp8train.kernels.interface import Delayed, Epilogue, Producer, allocate
 from fp8train.kernels.targets import TARGETS
@@ -156,14 +157,13 @@ def _gemms(arch: int) -> Iterator[tuple[str, Launch]]:
 
 
 def _adamw() -> Iterator[tuple[str, Launch]]:
-    def step(shape: tuple[int, ...], dtype: torch.dtype, correction: bool = True) -> None:
+    def step(shape: tuple[int, ...], dtype: torch.dtype) -> None:
         parameter = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=_CPU))
         parameter.grad = torch.empty_like(parameter)
-        Fp8AdamW([parameter], correction=correction, backend="triton").step()
+        Fp8AdamW([parameter], backend="triton").step()
 
     wide, bind = {"": _WIDE}, functools.partial
     yield "AdamW bf16", (bind(step, (256, 256), torch.bfloat16), wide)
-    yield "AdamW bf16 uncorrected", (bind(step, (256, 256), torch.bfloat16, False), wide)
     yield "AdamW fp32", (bind(step, (256, 256), torch.float32), wide)
     yield "AdamW small bf16", (bind(step, (256,), torch.bfloat16), wide)
     yield "AdamW ragged bf16", (bind(step, (256, 255), torch.bfloat16), {})
@@ -186,7 +186,7 @@ def _instructions_per_element(kernel: Any, code: MachineCode) -> float | None:
         "row_amaxes": cast_row.ROWS.value * cast_row.COLS.value,
         "cast_block": threads * cast_block.PATCH.value**2,
         "cast_nvfp4": nvfp4_tiles.TILE.value**2,
-        "adamw_step": optimizer.TILE_GROUPS.value * optimizer.GROUP.value,
+        "adamw_step": optimizer.tile_groups(code.has("16-byte loads", 0)) * GROUP,
     }
     name = code.name.removesuffix("_first").removesuffix("_second")
     elements = tiles.get(name.replace("grouped_", "cast_"))

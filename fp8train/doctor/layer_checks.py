@@ -69,7 +69,7 @@ def self_check(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def _no_host_sync() -> Iterator[None]:
+def no_host_sync() -> Iterator[None]:
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -96,7 +96,7 @@ def cuda_graph(device: torch.device, recipe: str, kind: Any = Fp8Linear) -> str 
     for growth in (1.0, 100.0, 0.01):
         with torch.no_grad():
             static.copy_(x.mul_(growth))
-        with _no_host_sync():
+        with no_host_sync():
             out = _step(eager, first, x, grad)
         graph.replay()
         same_bits(f"{recipe} replayed output", replayed, out)

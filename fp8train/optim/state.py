@@ -74,8 +74,12 @@ def decoded(state: State) -> State:
     first, second, exponents, spans = (local_part(state[name]).contiguous() for name in CODES)
     values = [first.new_empty(first.shape, dtype=torch.float32) for _ in MOMENTS]
     for piece in pieces(first, math.prod(first.shape[row_dims(like.shape) :])):
-        piece.write(values[0], moments.decode_first(piece.read(first), piece.of_groups(exponents)))
-        piece.write(values[1], moments.decode_second(piece.read(second), piece.of_groups(spans)))
+        both = moments.spread_nan(
+            moments.decode_first(piece.read(first), piece.of_groups(exponents)),
+            moments.decode_second(piece.read(second), piece.of_groups(spans)),
+        )
+        for tensor, part in zip(values, both, strict=True):
+            piece.write(tensor, part)
     return {name: _like(like, own, like.shape) for name, own in zip(MOMENTS, values, strict=True)}
 
 
@@ -83,11 +87,10 @@ def _encode(
     first: Tensor, second: Tensor, out: State, layout: Layout, step: Tensor, salt: int
 ) -> None:
     for piece in pieces(first, layout.cols):
-        values = piece.read(first), piece.read(second).abs()
-        bad = ~(values[0].isfinite() & (values[1] <= moments.LARGEST))
+        values = moments.spread_nan(piece.read(first), piece.read(second).abs())
         noise = piece.noise(step, salt, layout.positions)
         for index, encode in enumerate((moments.encode_first, moments.encode_second)):
-            codes, scales = encode(values[index], bad, noise)
+            codes, scales = encode(values[index], noise)
             piece.write(out[CODES[index]], codes)
             piece.of_groups(out[CODES[index + 2]]).copy_(scales)
 

@@ -3,7 +3,7 @@
 A program takes consecutive groups of one parameter, a tile of them at a time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
@@ -20,7 +20,7 @@ from fp8train.kernels.triton.numerics import short_reciprocal, short_root
 from fp8train.kernels.triton.runtime import address_table, reaching, row_of_program
 
 GROUP, HALF = tl.constexpr(adamw_tensors.GROUP), tl.constexpr(adamw_tensors.GROUP // 2)
-TILE_GROUPS, PROGRAM_GROUPS = tl.constexpr(16), tl.constexpr(128)
+PROGRAM_GROUPS = tl.constexpr(128)
 # A row of the table: the first program, nine addresses, the number of groups, and from `cols` on
 # the other fields of `AdamWTensors`.
 FIELDS = tl.constexpr(17)
@@ -68,6 +68,7 @@ def adamw_step(
     CORRECTED: tl.constexpr,
     MASTER: tl.constexpr,
     RUN: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """`RUN` divides every width, and so many elements of any tensor are aligned."""
     index = row_of_program(table, count, halvings, FIELDS)
@@ -96,7 +97,6 @@ def adamw_step(
     run = lane // RUN * RUN  # shows the compiler that a run has one mask
     places = tl.arange(0, GROUP).to(tl.uint32)[None, :]
     factors = moments.odd_factors(places // 2 + places % 2 * HALF)  # as `_halves` orders them
-    TILE: tl.constexpr = TILE_GROUPS if RUN > 1 else TILE_GROUPS // 4
     start = (tl.program_id(0) - tl.load(entry).to(tl.int32)) * PROGRAM_GROUPS
     for tile in range(start, tl.minimum(start + PROGRAM_GROUPS, groups), TILE):
         group = tile + tl.arange(0, TILE)
@@ -153,28 +153,24 @@ def adamw_step(
             tl.store(checksums + group, checksum, exists)
 
 
+def tile_groups(aligned: bool) -> int:
+    """Single elements each need an address and a mask, so fewer fit in the registers."""
+    return 16 if aligned else 4
+
+
 def adamw(parameters: Sequence[AdamWTensors], steps: Tensor, rates: Tensor) -> None:
-    stepper(parameters, steps, rates)()
-
-
-def stepper(parameters: Sequence[AdamWTensors], steps: Tensor, rates: Tensor) -> Callable[[], None]:
-    """The launch, with its table in place."""
     rows, programs = [], 0
     for p in parameters:
         groups = p.weight.numel() // p.cols * ceil_div(p.cols, GROUP.value)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in p.tensors()]
         rows.append([programs, *addresses, groups, p.cols, p.salt, *p.positions])
         programs += ceil_div(groups, PROGRAM_GROUPS.value)
-    like = parameters[0]
+    like, aligned = parameters[0], parameters[0].is_aligned()
     table = address_table(rows, like.weight)
     arguments = (
         *(table, len(rows), (len(rows) - 1).bit_length(), steps, rates, like.weight, like.grad),
         *(like.spans is not None, like.correction is not None, like.master is not None),
-        8 if like.is_aligned() else 1,
+        *(8 if aligned else 1, tile_groups(aligned)),
     )
-
-    def step() -> None:
-        with reaching(t for p in parameters for t in p.tensors() if t is not None):
-            launch(adamw_step, (programs,), table, arguments, registers=REGISTERS)
-
-    return step
+    with reaching(t for p in parameters for t in p.tensors() if t is not None):
+        launch(adamw_step, (programs,), table, arguments, registers=REGISTERS)
