@@ -48,7 +48,7 @@ def test_the_readme_lists_every_page():
 
 
 @pytest.mark.parametrize(
-    "package", ["", ".recipes", ".kernels", ".formats", ".checkpoint", ".health"]
+    "package", ["", ".recipes", ".kernels", ".formats", ".checkpoint", ".health", ".optim"]
 )
 def test_the_api_page_names_everything_public(package):
     module, page = importlib.import_module(f"fp8train{package}"), text(ROOT / "docs" / "api.md")

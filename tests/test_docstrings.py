@@ -9,7 +9,7 @@ import torch
 
 import fp8train
 
-PACKAGES = ["", ".recipes", ".kernels", ".formats", ".checkpoint", ".health"]
+PACKAGES = ["", ".recipes", ".kernels", ".formats", ".checkpoint", ".health", ".optim"]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (importlib.import_module(f"fp8train{package}") for package in PACKAGES)

@@ -15,7 +15,7 @@ from fp8train.dtensors import local_part
 from fp8train.kernels import backends
 from fp8train.kernels.adamw_tensors import AdamWTensors, Rates
 from fp8train.optim import refusals, state
-from fp8train.optim.layout import CODES, MOMENTS, Layout, layout_of
+from fp8train.optim.layout import CODES, MOMENTS, WEIGHT_PARTS, Layout, layout_of
 from fp8train.pickling import pickled_as
 
 Group = dict[str, Any]
@@ -143,7 +143,7 @@ class Fp8AdamW(Optimizer):
         names = CODES if layout.coded else (*MOMENTS, "", "")
         parts: list[Any] = [
             local_part(own[name]) if name in layout.parts else None
-            for name in (*names, "correction", "checksums", "master")
+            for name in (*names, *WEIGHT_PARTS)
         ]
         weight, rest = local_part(parameter), (layout.cols, _salt(group, index), layout.positions)
         return AdamWTensors._make((weight.contiguous(), grad.contiguous(), *parts, *rest))

@@ -21,6 +21,7 @@ LEAST_MATRIX, LEAST_VECTOR, LEAST_WIDTH = 4096, 2**16, 16
 # Saved states hold these names.
 MOMENTS = ("exp_avg", "exp_avg_sq")
 CODES = ("exp_avg_codes", "exp_avg_sq_codes", "exp_avg_exponents", "exp_avg_sq_spans")
+WEIGHT_PARTS = ("correction", "checksums", "master")
 
 
 class Part(NamedTuple):

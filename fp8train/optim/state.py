@@ -10,7 +10,16 @@ from torch import Tensor
 from fp8train.dtensors import is_dtensor, local_part
 from fp8train.kernels.reference import moments
 from fp8train.kernels.reference.optimizer import pieces
-from fp8train.optim.layout import CODES, MOMENTS, Layout, Part, is_worth_coding, parts_of, row_dims
+from fp8train.optim.layout import (
+    CODES,
+    MOMENTS,
+    WEIGHT_PARTS,
+    Layout,
+    Part,
+    is_worth_coding,
+    parts_of,
+    row_dims,
+)
 
 State = dict[str, Tensor]
 
@@ -31,7 +40,7 @@ def fits(state: State, parameter: Tensor, layout: Layout) -> bool:
             return False
         if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, device):
             return False
-    return True
+    return all(name in layout.parts or name not in state for name in WEIGHT_PARTS)
 
 
 def fitted(saved: Mapping[str, Any], parameter: Tensor, layout: Layout, salt: int) -> State:

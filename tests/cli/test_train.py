@@ -160,6 +160,18 @@ def test_an_interrupted_run_resumes_exactly_from_its_own_config(
     assert Path("cut/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
 
 
+def test_the_one_byte_optimizer_tracks_adamw_and_keeps_its_run(train, refusal):
+    wide = "model.hidden=128"
+    plain, coded = (losses(train(wide, f"optimizer={k}", f"out={k}"))[0] for k in ("adamw", "fp8"))
+    assert plain != coded == pytest.approx(plain, rel=0.01)
+    assert any(
+        "exp_avg_codes" in own for own in saved("fp8")["optimizer_states"][0]["state"].values()
+    )
+    before, more = contents("fp8"), (wide, "out=fp8", "resume=true", "steps=8")
+    assert "optimizer=fp8, so it must resume" in refusal(*more, "optimizer=adamw")
+    assert contents("fp8") == before and losses(train(*more))[0] < coded
+
+
 def test_resuming_drops_repeated_and_unfinished_rows(train):
     train("out=run", "health_every=2")
     file = Path("run/metrics.csv")

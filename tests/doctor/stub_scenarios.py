@@ -44,6 +44,7 @@ from fp8train.kernels.targets import TARGETS
 from fp8train.kernels.triton import direct_launch, launching
 from fp8train.kernels.triton.launching import Launcher
 from fp8train.kernels.triton.swiglu import swiglu_gradients
+from fp8train.optim import Fp8AdamW
 from fp8train.recipes import resolve
 
 H100 = TARGETS["sm_90"]
@@ -353,6 +354,24 @@ def check_that_small_samples_reach_the_real_kernel():
 
         with without_compiling() as picks:
             compare(make)
+
+
+def check_that_the_optimizers_samples_reach_the_real_kernel():
+    def with_samples(*args, real=backend.adamw):
+        real(*args)
+        for case in Samples().adamw(*args):
+            real(*case)
+
+    kinds = itertools.product(FLOAT_DTYPES, [(64, 128), (64, 129), (8,), (1,)], [False, True])
+    with without_compiling() as picks, on_device("sm_90", 1):
+        for dtype, shape, correction in kinds:
+            weight = torch.nn.Parameter(torch.zeros(shape, dtype=dtype))
+            weight.grad = torch.zeros_like(weight)
+            optimizer = Fp8AdamW([weight], correction=correction)
+            optimizer._backend_for = lambda weight: SimpleNamespace(adamw=with_samples)
+            optimizer.step()
+            (real, _), (sampled, _) = picks[-2:]
+            assert real is sampled, (dtype, shape)
 
 
 def grouped_calls(number, rows, cols, dtype, layout, recipe, directions, offset, up, weighted):

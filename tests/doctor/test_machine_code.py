@@ -36,6 +36,8 @@ def test_doctor_passes_for(target, tmp_path, capsys):
         }
         limits = {"cast nvfp4 input": 37, "cast nvfp4 grad": 45, "cast nvfp4 fp32 weight": 35}
         assert all(10 < counts[name] <= limit for name, limit in limits.items()), counts
+        [adamw] = (finding for finding in findings if finding["name"] == "AdamW bf16")
+        assert 50 < adamw["instructions_per_element"] <= 100
 
     import fp8train.kernels.triton as backend
 

@@ -31,6 +31,7 @@ from fp8train.kernels import (
 from fp8train.kernels.layout import transpose
 from fp8train.recipes import DelayedScaling
 from fp8train.scaling.slots import new_slot
+from tests.optim import support as optim
 from tests.support import RECIPES, assert_same_bits, assert_same_state
 
 triton = pytest.importorskip("triton")
@@ -38,10 +39,11 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from fp8train.kernels import gpu_backend  # noqa: E402
-from fp8train.kernels.triton import cast_tensor, gemm_dense, history, runtime  # noqa: E402
+from fp8train.kernels.triton import cast_tensor, gemm_dense, history, moments, runtime  # noqa: E402
 from fp8train.kernels.triton.cast_tensor import _read as read  # noqa: E402
 from fp8train.kernels.triton.gemm_parts import epilogue  # noqa: E402
 from fp8train.kernels.triton.memory import store_tile  # noqa: E402
+from fp8train.kernels.triton.moments import join_weight  # noqa: E402
 from fp8train.kernels.triton.numerics import gain_for  # noqa: E402
 
 pytestmark = [
@@ -256,6 +258,28 @@ def test_the_other_kernels_pass(cache):
         "transpose_bytes",
     }
     assert others <= set(passes(cache))
+
+
+def stepped(backend, dtype=torch.bfloat16, shapes=((32, 128),)):
+    own = optim.parameters(dtype, shapes)
+    return optim.run(fp8train.optim.Fp8AdamW(own, backend=backend), range(2))
+
+
+def test_the_optimizers_kernels_pass_and_it_steps_once(cache):
+    for arguments in [(torch.bfloat16, [(32, 128), (8,)]), (torch.float32, [(17, 255)])]:
+        optim.assert_same_run(stepped("triton", *arguments), stepped("reference", *arguments))
+    assert passes(cache) == ["adamw_step"] * 3
+
+
+@triton.jit
+def never_stale(weights, correction, stale):
+    return join_weight(weights, correction, stale & False)
+
+
+def test_a_wrong_optimizer_kernel_touches_no_weight(monkeypatch):
+    monkeypatch.setattr(moments, "join_weight", never_stale)
+    with pytest.warns(UserWarning, match="Kernel adamw_step.*Instead, the reference"):
+        optim.assert_same_run(stepped("auto"), stepped("reference"))
 
 
 def test_the_caller_notices_nothing(checks):

@@ -13,6 +13,8 @@ from fp8train.kernels.reference.noise import mix
 
 # A smaller second moment counts as this one, from which on a GPU's short square root is exact.
 LEAST_SECOND = 2.0**-100
+# Elements at a time. A CPU is fastest within its cache, and a GPU with few launches.
+CPU_PIECE, GPU_PIECE = 2**17, 2**22
 
 
 class Piece(NamedTuple):
@@ -49,8 +51,7 @@ class Piece(NamedTuple):
 def pieces(tensor: Tensor, width: int) -> Iterator[Piece]:
     if not tensor.numel():
         return
-    # A CPU is fastest within its cache, and a GPU with few launches.
-    most = 2**17 if tensor.is_cpu else 2**22
+    most = CPU_PIECE if tensor.is_cpu else GPU_PIECE
     height, padded = tensor.numel() // width, ceil_div(width, GROUP) * GROUP
     down = max(most // padded, 1)
     for top in range(0, height, down):
