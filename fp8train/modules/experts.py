@@ -145,7 +145,10 @@ def run_experts(
 
     if getattr(experts, "has_post_expert_norm", False):
         y = experts._project(second, *down, h, padded, pairs, gated)
-        y = experts._apply_post_expert_norm(y, top_k_index.flatten().clamp(0, number - 1))
+        if hasattr(experts, "_apply_post_expert_norm"):
+            y = experts._apply_post_expert_norm(y, top_k_index.flatten().clamp(0, number - 1))
+        else:  # transformers 5.21 has one norm for all experts, and calls it itself
+            y = experts.post_expert_norm(y)
         absent = ((top_k_index < 0) | (top_k_index >= number))[..., None]
         terms = y.view(tokens, choices, y.shape[1]).masked_fill(absent, 0)
         out = (terms * top_k_weights[..., None].masked_fill(absent, 0)).sum(1)

@@ -17,7 +17,7 @@ import fp8train
 from fp8train import fp8_state_dict
 from fp8train.kernels import reference
 from fp8train.recipes.base import GEMMS
-from tests.experts_support import EXPERTS, KINDS, by_loop, experts_of, results, routed
+from tests.experts_support import EXPERTS, HIDDEN, KINDS, by_loop, experts_of, results, routed
 from tests.layer_support import saved_tensors
 from tests.support import BACKENDS, RECIPES, assert_same_bits, assert_same_state, relative_error
 
@@ -49,6 +49,16 @@ def with_sentinels(tokens=150):
 def test_unquantized_it_equals_the_loop_even_at_a_routing_weight_of_zero(kind):
     data = with_sentinels()
     got, expected = results(converted(kind, UNQUANTIZED), *data), exact(kind, *data)
+    assert {name for name in got if not relative_error(got[name], expected[name]) < 1e-5} == set()
+
+
+def test_a_norm_that_takes_no_ids_is_called_as_a_module():
+    module, data = experts_of("swiglu"), with_sentinels()
+    module.has_post_expert_norm, module.post_expert_norm = True, nn.RMSNorm(HIDDEN, eps=1e-3)
+    plain = copy.deepcopy(module)
+    plain._apply_post_expert_norm = lambda y, ids: plain.post_expert_norm(y)
+    fp8train.convert(module, UNQUANTIZED)
+    got, expected = results(module, *data), results(plain, *data, functools.partial(by_loop, plain))
     assert {name for name in got if not relative_error(got[name], expected[name]) < 1e-5} == set()
 
 
