@@ -23,7 +23,7 @@ from tests.distributed.common import (
     train,
 )
 from tests.distributed.launch import on_ranks
-from tests.distributed.test_transformers_experts import DISPATCHES, loaded
+from tests.distributed.test_transformers_experts import all_reducing
 from tests.support import assert_same_bits, assert_same_state
 
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
@@ -107,9 +107,7 @@ def test_compiled_blocks_under_fsdp():
 
 @on_ranks(2)
 def test_transformers_shows_a_running_module_its_local_tensors(tmp_path):
-    options = {"ep_size": 2, "tp_plan": {}, "ep_implementation": "all_reduce"}
-    options = options if DISPATCHES else {"enable_expert_parallel": True}
-    model = loaded("qwen3_moe", tmp_path, tp_size=2, **options).eval()
+    model = all_reducing("qwen3_moe", tmp_path).eval()
     fp8train.convert(model, "rowwise", exclude="*self_attn*")
     ids = torch.arange(8)[None]
     with torch.no_grad():

@@ -14,7 +14,9 @@ from tests.experts_support import HIDDEN, mixture
 from tests.support import assert_same_state, relative_error
 
 # Without it, transformers shards plain tensors as it loads them, and has only the all-reduce.
-DISPATCHES = hasattr(DistributedConfig, "ep_implementation")
+DISPATCHES = hasattr(DistributedConfig, "ep_size")
+# Without it, the plan alone chooses the exchange, and the models' own plans have the all-to-all.
+HAS_CHOICE = hasattr(DistributedConfig, "ep_implementation")
 needs_dispatch = pytest.mark.skipif(not DISPATCHES, reason="transformers has no token dispatch")
 EXPERTS = 4
 
@@ -28,6 +30,17 @@ def loaded(family, path, **options):
     dist.barrier()
     config = DistributedConfig(**options)
     return AutoModelForCausalLM.from_pretrained(path / family, distributed_config=config).train()
+
+
+def all_reducing(family, path):
+    options = {"ep_size": 2, "tp_plan": {}} if DISPATCHES else {"enable_expert_parallel": True}
+    if HAS_CHOICE:
+        options["ep_implementation"] = "all_reduce"
+    elif DISPATCHES:
+        router = "router" if family == "gpt_oss" else "gate"
+        plan = {router: "ep_router", "experts": "moe_tp_experts"}
+        options["ep_plan"] = {f"model.layers.*.mlp.{name}": style for name, style in plan.items()}
+    return loaded(family, path, tp_size=2, **options)
 
 
 def block_of(model):
@@ -91,10 +104,8 @@ def assert_follows(model, single, run=through_the_block):
 
 @on_ranks(2)
 def test_the_all_reduce_with_sentinels_follows_one_process(tmp_path):
-    options = {"ep_size": 2, "tp_plan": {}, "ep_implementation": "all_reduce"}
-    options = options if DISPATCHES else {"enable_expert_parallel": True}
     for family in ("qwen3_moe", "gpt_oss"):
-        model = converted(loaded(family, tmp_path, tp_size=2, **options))
+        model = converted(all_reducing(family, tmp_path))
         assert block_of(model).experts.num_experts == 2
         through_the_block(model, 0)  # conversion alone has placed the experts
         model.zero_grad()
@@ -103,12 +114,7 @@ def test_the_all_reduce_with_sentinels_follows_one_process(tmp_path):
 
 @on_ranks(2)
 def test_the_fp8_file_is_that_of_one_process_or_is_refused(tmp_path):
-    options = {"ep_size": 2, "tp_plan": {}, "ep_implementation": "all_reduce"}
-    options = options if DISPATCHES else {"enable_expert_parallel": True}
-    model, single = (
-        converted(loaded("gpt_oss", tmp_path, tp_size=2, **options)),
-        converted(whole_model("gpt_oss")),
-    )
+    model, single = converted(all_reducing("gpt_oss", tmp_path)), converted(whole_model("gpt_oss"))
     assert_follows(model, single)
     if not DISPATCHES:
         with pytest.raises(ValueError, match="experts"):
@@ -130,7 +136,7 @@ def test_the_all_to_all_follows_one_process(tmp_path):
         assert_follows(converted(model), with_unit_weights(converted(whole_model(family))))
 
 
-@needs_dispatch
+@pytest.mark.skipif(not HAS_CHOICE, reason="transformers has no distributed.expert_parallel")
 @on_ranks(2)
 def test_a_model_that_is_sharded_after_conversion_needs_attach():
     from transformers.distributed.expert_parallel import apply_expert_parallelism
