@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrainedFP8Config
@@ -49,6 +50,11 @@ def test_transformers_loads_each_scheme_by_both_paths(recipe, tmp_path):
             assert_same_bits(expected[key], quantize(weight, recipe).dequantize())
 
 
+@pytest.mark.xfail(
+    transformers.__version__.startswith("5.21."),
+    reason="it leaves unquantized fp32 weights in fp32 when it dequantizes",
+    raises=RuntimeError,
+)
 def test_deepseek_loads_by_both_paths(tmp_path):
     model = trained_llama("blockwise", exclude="*o_proj")
     assert export(model, tmp_path, format="DeepSeek") == []
