@@ -188,6 +188,7 @@ def fits(
 
 def block_of(value: object) -> tuple[int, int] | None:
     """A config's block size, if it is two whole numbers above 0."""
-    if not isinstance(value, list) or [type(size) for size in value] != [int, int]:
+    if not isinstance(value, list) or len(value) != 2:
         return None
-    return (value[0], value[1]) if min(value) > 0 else None
+    whole = all(type(size) in (int, float) and size > 0 and size % 1 == 0 for size in value)
+    return (int(value[0]), int(value[1])) if whole else None

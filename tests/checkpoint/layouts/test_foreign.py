@@ -113,6 +113,15 @@ def imported(source, tmp_path):
 DEEPSEEK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_was_saved_again_reads_the_same(encoding, tmp_path):
+    tensors = {"fc.weight": codes(130, 300), "fc.weight_scale_inv": torch.rand(2, 3) + 0.1}
+    expected = imported(source := write(tmp_path / "in", tensors, DEEPSEEK), tmp_path)
+    text = (source / "config.json").read_text().replace("128", "128.0")
+    (source / "config.json").write_text(text, encoding)
+    assert_same_bits(checkpoint.load_dequantized(source)["fc.weight"], expected)
+
+
 def test_ragged_deepseek_blocks_match_torchs_reader(tmp_path):
     import torch.distributed.checkpoint as dcp
 
@@ -228,6 +237,7 @@ def grouped(**weights):
             r"'b\.weight' is m",
         ),
         ({**DEEPSEEK, "weight_block_size": [0, 64]}, {}, r"weight_block_size is \[0, 64\]"),
+        ({**DEEPSEEK, "weight_block_size": [1.5, 64]}, {}, r"weight_block_size is \[1.5, 64\]"),
         ({"quant_method": "gptq"}, {}, "unknown scheme: quant_method is 'gptq'"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, {}, "quant_algo is 'W4A8_AWQ'"),
         (grouped(strategy="tensor", type="int"), {}, "unknown scheme: the weights of group_0"),
