@@ -70,6 +70,11 @@ def _chosen_checkpoint(run: Location) -> Location | None:
         return None
     file = steps[max(steps)] / trainer_state.FILE
     best = parse_json(file.read(), file).get("best_global_step")
+    if best is not None and type(best) not in (int, float):
+        raise ValueError(
+            f"{file}: best_global_step must be a number or null, got {best!r}; correct it, or "
+            "name the checkpoint to export"
+        )
     return steps[best if best in steps else max(steps)]
 
 

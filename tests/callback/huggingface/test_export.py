@@ -84,6 +84,10 @@ def test_the_output_directory_stands_for_its_model(tmp_path):
     assert "checkpoint-2 is exported" in note
     with pytest.raises(ValueError, match="is the source"):
         checkpoint.export(run, run, force=True)
+    file, best_step = run / "checkpoint-4/trainer_state.json", '"best_global_step": '
+    file.write_text(file.read_text().replace(f"{best_step}2", f'{best_step}"2"'), "utf-16")
+    with pytest.raises(ValueError, match="best_global_step must be a number or null, got '2'"):
+        checkpoint.export(run, tmp_path / "refused")
     trainer = trained(run, max_steps=3, save_strategy="no")
     trainer.save_model()
     assert assert_exports_as(run, trainer.model, tmp_path) == []
