@@ -258,3 +258,21 @@ def test_a_report_is_written_through_a_link(tmp_path):
     report(tmp_path)
     assert (tmp_path / "report.html").is_symlink()
     assert "<title>FP8 report: " in (tmp_path / "published.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("]}", "],}", "line 1 column"),
+        ("2.5", '"2.5"', "a loss in log_history, is not a number"),
+        ("log_history", "log", "the key 'log_history' is missing"),
+        ("josé", "jos\udce9", "'utf-8' codec can't decode byte 0xe9"),
+    ],
+)
+def test_a_trainers_state_that_is_left_out_is_noted_with_the_cause(old, new, cause, tmp_path):
+    text = '{"trial_name": "josé", "global_step": 1, "log_history": [{"step": 1, "loss": 2.5}]}'
+    (tmp_path / "checkpoint-1").mkdir()
+    (tmp_path / "checkpoint-1/trainer_state.json").write_text(text, "utf-16")
+    (tmp_path / "trainer_state.json").write_text(text.replace(old, new), "utf-8", "surrogateescape")
+    [run] = load_runs([tmp_path])
+    assert run.curves == {"loss": {1: 2.5}} and cause in run.notes[0]

@@ -26,13 +26,22 @@ def losses(directory: Path, notes: list[str]) -> dict[str, dict[int, float]]:
             state = json.loads(file.read_bytes())
             if state["global_step"] > reached:
                 furthest, reached = _curves(state["log_history"]), state["global_step"]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            notes.append(f"{file.relative_to(directory)} is cut off or damaged, and left out.")
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            name = file.relative_to(directory)
+            notes.append(f"{name} is cut off or damaged, and left out: {_cause(error)}.")
         else:
             # The directory's own file may be from before a resume; earlier checkpoints add nothing.
             if file.parent != directory:
                 break
     return furthest
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"the key {error} is missing"
+    if isinstance(error, TypeError | AttributeError):
+        return "global_step, or a step or a loss in log_history, is not a number"
+    return str(error)
 
 
 def _curves(log: list[dict[str, float]]) -> dict[str, dict[int, float]]:
