@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fp8train.bench.kernels import CASTS
 from fp8train.bench.mixtures import MODELS, TINY
+from fp8train.bench.step_memory import BASELINE, LLAMAS
 from fp8train.bench.timing import Row, Shape
 from fp8train.doctor import machine, stub_library
 from fp8train.doctor.plans import select
@@ -49,6 +50,7 @@ TARGETS = (
     *(Target(f"grouped GEMM {r} {gemm}", "dense", 0.85) for r in _GEMM_TARGETS for gemm in GEMMS),
     Target("experts delayed", "bf16 grouped_mm", 1.4),
     *(Target(f"saved by delayed experts, {name}", "bf16 grouped_mm", 1 / 0.6) for name in MODELS),
+    *(Target(f"whole step, {name}", BASELINE, 1 / 0.6) for name in LLAMAS),
 )
 # These run on the stand-in for the CUDA driver.
 _STUBBED = {"host": "host:costs", "experts launches": "host:experts_costs"}
@@ -98,6 +100,8 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
         if machine.version("triton"):
             listed += [Job(name, f"fp8train.bench.{run}") for name, run in _STUBBED.items()]
         listed.append(Job("experts memory", "fp8train.bench.memory:experts_costs"))
+        for name, llama in LLAMAS.items():
+            listed += each(f"whole step, {name}", "step_memory:peaks", [llama], name)
     listed += grouped("grouped cast", "grouped:casts", default)
     listed += gemms("mxfp8", "nvfp4")
     for recipe in others:

@@ -82,7 +82,7 @@ def _line(row: Row) -> str:
         peers = dict(row["bytes"])
         own = peers.pop("ours")
         ours = f"{own / 2**20:.0f} MiB"
-        parts = [f"{own / size:.3f} times the bytes of {peer}" for peer, size in peers.items()]
+        parts[:0] = [f"{own / size:.3f} times the bytes of {peer}" for peer, size in peers.items()]
     shape = ",".join(map(str, row.get("shape", ())))
     return f"{row['case']:42}{shape:22}{ours:>12}  {', '.join(filter(None, parts))}".rstrip()
 
