@@ -34,6 +34,9 @@ SIBLINGS = (
 # Layers that read what their module has computed, so that no sibling has the same input.
 _LATER_LAYERS = {"o_proj", "out_proj", "output_proj", "o", "wo", "dense", "q_b_proj", "kv_b_proj"}
 _LATER_LAYERS |= {"down_proj", "w2", "fc2", "linear_2", "linear_fc2", "dense_4h_to_h", "c_proj"}
+_AFTER_ATTENTION = re.compile(
+    r"(\b(o_proj|out_proj|to_out\.0)|(attn|attention)\.(o|wo|proj|c_proj|(output\.)?dense))$", re.I
+)
 _CROSS_ATTENTION = ("cross", "encoder_attn")
 _HEADS = {"lm_head", "head", "classifier", "cls", "score", "logits", "embed_out"}
 _HEADS |= {"output_layer", "qa_outputs"}
@@ -165,6 +168,22 @@ def looks_gated(module: nn.Module) -> bool:
 
 def is_decoder_block(module: nn.Module) -> bool:
     return {"input_layernorm", "self_attn"} <= module._modules.keys()
+
+
+def follows_attention(name: str) -> bool:
+    """Whether the layer's input is the result of attention."""
+    return _AFTER_ATTENTION.search(name.removesuffix(".base_layer")) is not None
+
+
+def checkpointed(model: nn.Module) -> set[nn.Module]:
+    """What lies within transformers' or diffusers' checkpointing, or torch's wrapper."""
+    return {
+        inner
+        for wrapper in model.modules()
+        if vars(wrapper).get("gradient_checkpointing") is True
+        or "_checkpoint_wrapped_module" in wrapper._modules
+        for inner in wrapper.modules()
+    }
 
 
 def is_router(name: str, modules: Mapping[str, nn.Module]) -> bool:

@@ -45,7 +45,8 @@ def convert(
         min_features: Skip layers with fewer inputs or outputs.
         backend: "auto", "reference", "triton" or "cublas".
         fuse: Let recognised norms and gated activations emit FP8 directly.
-        tokens: The rows of one batch. The report then estimates each layer's speed-up.
+        tokens: The rows of one batch. The report then estimates each layer's speed-up, and warns
+            of a larger step than without FP8 only if that holds for so many.
 
     Returns:
         A printable report, with `converted`, `skipped`, `fp8_share` and `notes`.

@@ -1,6 +1,7 @@
 """Recognising norms and gated MLPs in a model, and giving them the fused forward."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -85,6 +86,19 @@ def unfuse(model: nn.Module) -> None:
         if "_unfused_class" in vars(module):
             set_own_class(module, vars(module).pop("_unfused_class"))
             vars(module).pop("_swiglu_names", None)  # the first release's pickles have it
+
+
+def fused_inputs(modules: Mapping[str, Any]) -> dict[nn.Module, str]:
+    """Each layer whose cast computes its input, with what it computes: "swiglu" or "norm"."""
+    found: dict[nn.Module, str] = {}
+    for module in modules.values():
+        if isinstance(module, Fp8SwiGLU):
+            found[module.down_proj] = "swiglu"
+        elif isinstance(module, SwiGLUForward) and module._fp8_gated is not None:
+            found[getattr(module, module._fp8_gated.down)] = "swiglu"
+        elif isinstance(module, NormLinearForward) and len(module._modules) == 2:
+            found[list(module.children())[-1]] = "norm"
+    return {layer: kind for layer, kind in found.items() if why_unfused(layer) is None}
 
 
 def _fuse_module(module: Any) -> str | None:

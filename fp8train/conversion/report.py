@@ -6,19 +6,24 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
-from fp8train.conversion import estimate
+from fp8train.conversion import estimate, saved_size
 from fp8train.conversion.architectures import other_matmuls, token_share
 from fp8train.conversion.converters import weights_of
 from fp8train.conversion.selection import EXCLUDED, Choice
+from fp8train.conversion.state_size import state_size
 from fp8train.distributed import fsdp
+from fp8train.dtensors import world_size
 from fp8train.kernels import backends, gpus, tiles
 from fp8train.kernels.choice import usual_family
 from fp8train.modules.base import Fp8Module, Weight
 from fp8train.pickling import pickled_as
 from fp8train.recipes.base import GEMMS
 from fp8train.scaling.scaled_module import join, named_modules
+
+_WORTH_HALVING = 0.9  # bf16 weights are suggested if they would leave less than this share
 
 
 @pickled_as("ReportRow")
@@ -110,7 +115,8 @@ def build_report(
         total += math.prod(sizes) * token_share(name, modules)
 
     weights = [weight for layer in layers for weight in layer._weights()]
-    notes = _recipe_notes(weights, gpu) + _gather_notes(weights) + _tuning_notes(layers, found)
+    notes = _recipe_notes(weights, gpu) + _state_notes(model) + _saved_notes(model, weights, tokens)
+    notes += _gather_notes(weights) + _tuning_notes(layers, found)
     if idle := [
         c.name for c in choices if c.overridden and c.recipe is None and c.reason != EXCLUDED
     ]:
@@ -156,19 +162,46 @@ def _recipe_notes(weights: Sequence[Weight], gpu: estimate.Gpu) -> list[str]:
         )
     if any(len(weight.shape) > 2 and weight.module.backend == "cublas" for weight in weights):
         notes.append("Backend 'cublas' has no grouped GEMMs, so on a GPU experts run on Triton's.")
-    saved = sum(
-        math.prod(weight.shape[:-1]) * weight.caster("weight").rowwise.row_bytes(weight.shape[-1])
-        for weight in weights
-        if weight.module._gemms.grad_input.quantized
-        and not weight.module._recomputes_weight()
-        and isinstance(fsdp.status(weight), str)
+    return notes
+
+
+def _state_notes(model: nn.Module) -> list[str]:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return []
+    size, halved = state_size(model), state_size(model, torch.bfloat16)
+    where = " on this rank" if world_size() > 1 else ""
+    note = (
+        f"Weights, gradients and optimizer state take {_bytes(size.adamw)}{where} with torch's "
+        f"AdamW, and {_bytes(size.fp8_adamw)} with fp8train.optim.Fp8AdamW"
     )
-    if saved:
+    if halved.fp8_adamw < _WORTH_HALVING * size.fp8_adamw:
+        note += f" ({_bytes(halved.fp8_adamw)} with bf16 weights)"
+    return [f"{note}."]
+
+
+def _saved_notes(model: nn.Module, weights: Sequence[Weight], tokens: int | None) -> list[str]:
+    if not (kept := sum(map(saved_size.kept_weight_bytes, weights))):
+        return []
+    notes = [
+        f"Quantized weights kept for backward take {_bytes(kept)}; "
+        "the recipe field recompute_weight=True frees them, as FSDP does by default."
+    ]
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    if trains and (tokens or 0) < (least := saved_size.break_even(model)):
+        if math.isinf(least):
+            when = "at any batch size"
+        else:
+            when = f"below about {float(f'{max(least, 1):.2g}'):,.0f} tokens per forward pass"
+            when += "" if tokens is None else f", and so at {tokens:,}"
         notes.append(
-            f"Quantized weights kept for backward take {max(saved / 1e6, 0.1):,.1f} MB; "
-            "the recipe field recompute_weight=True frees them, as FSDP does by default."
+            f"Warning: {when}, they outweigh what FP8 spares in activations, and a step can need "
+            "more memory than without FP8. Use recompute_weight=True, or activation checkpointing."
         )
     return notes
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 0.1):.1f} MB"
 
 
 def _tuning_notes(layers: Sequence[Fp8Module], gpu: gpus.Gpu | None) -> list[str]:

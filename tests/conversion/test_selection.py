@@ -169,6 +169,8 @@ def test_the_printed_report():
         "  layers.*.mlp.down (2)      64 -> 16  delayed",
         "  layers.1.mlp.up            16 -> 64  rowwise",
         "  lm_head                   16 -> 100  skipped: output head",
+        "Weights, gradients and optimizer state take 0.1 MB with torch's AdamW, and 0.1 MB with "
+        "fp8train.optim.Fp8AdamW.",
         "Quantized weights kept for backward take 0.1 MB; the recipe field recompute_weight=True "
         "frees them, as FSDP does by default.",
         "Layers fed the same tensor cast and save it once: 2 groups.",
@@ -182,7 +184,7 @@ def test_saved_weights_and_estimates_of_a_large_model():
     wide, narrow = text.splitlines()[1:3]
     assert "estimated" in wide and "slower" not in wide and "(slower than bf16)" in narrow
     assert "take 58.7 MB" in text and "estimates, not measurements" in text
-    assert "MB" not in str(convert(target, DelayedScaling(recompute_weight=True)))
+    assert "kept for backward" not in str(convert(target, DelayedScaling(recompute_weight=True)))
 
 
 def test_the_report_says_how_fsdp_would_gather():
