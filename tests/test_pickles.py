@@ -38,8 +38,9 @@ def test_a_released_model_opens_whole_and_trains_as_a_new_one(name):
     expected = MODELS[name]()
     expected.load_state_dict(weights)
     fp8train.load_fp8_state_dict(expected, scales)
-    # Only the lines on attention differ, which that release could not convert.
+    # Only the lines on attention differ, which that release could not convert, and a newer note.
     old, new = (str(getattr(one, "report", "")).splitlines() for one in (model, expected))
+    new = [line for line in new if not line.startswith("Weights, gradients and optimizer state")]
     old, new = ([line.split() for line in x if "self_attn" not in line] for x in (old, new))
     assert old[1:] == new[1:]
     if name == "converted":
