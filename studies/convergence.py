@@ -11,6 +11,7 @@ import csv
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,52 +20,58 @@ import fp8train
 from fp8train.demo.data import TrainingBatches, load_text, validation_batches
 from fp8train.demo.model import ByteModel, next_byte_loss
 from fp8train.demo.optimizer import MAX_GRAD_NORM, adamw_with_schedule
+from fp8train.recipes.names import RECIPES
 
 MODEL = {"width": 128, "depth": 2, "heads": 4, "hidden": 256}
 CONTEXT, BATCH_SIZE, STEPS = 64, 8, 800
-# At the high rate, paired runs drift too far apart to compare recipes.
+# The high rate is that of `fp8train train`. There paired runs drift apart, and take more seeds.
 LR, HIGH_LR = 6e-4, 2e-3
-SEEDS = (0, 1, 2)
 SPIKE_PERIOD = 50
 # By level: the factors of an activation spike and of a gradient spike.
 SPIKES = {1: (2.0**10, 2.0**16), 2: (2.0**16, 2.0**28)}
 
-# Written out, so that a change of the defaults does not change the study.
-HISTORY = {"margin": 1, "history_length": 16, "guard_window": 64}
-RECIPES = {
-    "baseline": None,
-    "perturbed": None,  # the baseline from weights rounded once to bf16: the noise floor
-    "delayed": {"name": "delayed", **HISTORY},
-    "classic": {"name": "delayed", **HISTORY, "guard": False},
-    "current": "current",
-    "rowwise": "rowwise",
-    "blockwise": "blockwise",
-    "mxfp8": "mxfp8",
-    "nvfp4": {"name": "nvfp4", **HISTORY},
-    "nvfp4-85": {"name": "nvfp4", **HISTORY},
+
+class Variant(NamedTuple):
+    recipe: str | dict | None = None
+    exclude: list[str] | None = None
+    optimizer: str = "adamw"
+    dtype: torch.dtype = torch.float32
+
+
+VARIANTS = {
+    "baseline": Variant(),
+    "perturbed": Variant(),  # from weights rounded once to bf16: the noise floor
+    "classic": Variant({"name": "delayed", "guard": False}),
+    **{name: Variant(name) for name in RECIPES},
+    # As in the published recipe, 15% of the weights, in the last block, stay in high precision.
+    "nvfp4-85": Variant("nvfp4", ["blocks.1.attention.o_proj", "blocks.1.mlp.down_proj"]),
+    "Fp8AdamW": Variant(optimizer="fp8"),
+    "delayed + Fp8AdamW": Variant("delayed", optimizer="fp8"),
+    "delayed + Fp8AdamW + bf16": Variant("delayed", optimizer="fp8", dtype=torch.bfloat16),
 }
-# As in the published recipe, 15% of the weights, in the last block, stay in high precision.
-EXCLUDED = {"nvfp4-85": ["blocks.1.attention.o_proj", "blocks.1.mlp.down_proj"]}
-# (variant, spike level, learning rate), the most important first.
-RUNS = [
-    ("baseline", 0, LR),
-    ("delayed", 0, LR),
-    ("delayed", 1, LR),
-    ("classic", 1, LR),
-    ("nvfp4", 0, LR),
-    ("mxfp8", 0, LR),
-    ("blockwise", 0, LR),
-    ("rowwise", 0, LR),
-    ("current", 0, LR),
-    ("classic", 2, LR),
-    ("delayed", 2, LR),
-    ("baseline", 0, HIGH_LR),
-    ("delayed", 0, HIGH_LR),
-    ("perturbed", 0, HIGH_LR),
-    ("perturbed", 0, LR),
-    ("classic", 0, LR),
-    ("nvfp4-85", 0, LR),
-]
+# The number of seeds of each (variant, spike level, learning rate), the most important first.
+RUNS = {
+    ("baseline", 0, LR): 5,
+    ("delayed", 0, LR): 5,
+    ("baseline", 0, HIGH_LR): 16,
+    ("delayed", 0, HIGH_LR): 16,
+    ("perturbed", 0, HIGH_LR): 8,
+    ("delayed", 1, LR): 3,
+    ("delayed", 2, LR): 3,
+    ("nvfp4", 0, LR): 3,
+    ("nvfp4-85", 0, LR): 3,
+    ("Fp8AdamW", 0, LR): 5,
+    ("delayed + Fp8AdamW", 0, LR): 5,
+    ("delayed + Fp8AdamW + bf16", 0, LR): 5,
+    ("current", 0, LR): 4,
+    ("rowwise", 0, LR): 4,
+    ("blockwise", 0, LR): 4,
+    ("mxfp8", 0, LR): 4,
+    ("perturbed", 0, LR): 3,
+    ("classic", 0, LR): 3,
+    ("classic", 1, LR): 3,
+    ("classic", 2, LR): 3,
+}
 
 
 @contextlib.contextmanager
@@ -112,14 +119,13 @@ def train(variant: str, spikes: int, lr: float, seed: int, steps: int = STEPS) -
     started = time.process_time()
     text, held_out = load_text(None, CONTEXT)
     torch.manual_seed(seed)
-    model = ByteModel(**MODEL)
+    recipe, exclude, kind, dtype = VARIANTS[variant]
+    model = ByteModel(**MODEL).to(dtype)
     if variant == "perturbed":
         model.bfloat16().float()
-    if RECIPES[variant] is not None:
-        fp8train.convert(
-            model, RECIPES[variant], exclude=EXCLUDED.get(variant), backend="reference"
-        )
-    optimizer, schedule = adamw_with_schedule(model, lr, steps)
+    if recipe is not None:
+        fp8train.convert(model, recipe, exclude=exclude, backend="reference")
+    optimizer, schedule = adamw_with_schedule(model, lr, steps, kind)
     amaxes: dict[str, list[float]] = {}
     for step, windows in enumerate(TrainingBatches(text, CONTEXT, BATCH_SIZE, steps, seed)):
         backward(model, windows, step, spikes)
@@ -164,8 +170,8 @@ def main() -> None:
     torch.set_num_threads(1)
     args.traces.mkdir(parents=True, exist_ok=True)
     done = {(*setting(row), int(row["seed"])) for row in read_rows(args.results)}
-    for variant, spikes, lr in RUNS:
-        for seed in SEEDS:
+    for (variant, spikes, lr), seeds in RUNS.items():
+        for seed in range(seeds):
             if (variant, spikes, lr, seed) in done:
                 continue
             row, trace = train(variant, spikes, lr, seed)

@@ -15,11 +15,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from convergence import BATCH_SIZE, CONTEXT, HISTORY, MODEL
+from convergence import BATCH_SIZE, CONTEXT, MODEL
 from torch import Tensor, nn
 
 from fp8train.demo.data import load_text, validation_batches
 from fp8train.demo.model import ByteModel, next_byte_loss
+from fp8train.recipes import DelayedScaling
 
 HISTORY_LENGTHS = (1, 4, 16, 64, 256, 1024)
 WINDOWS = (4, 8, 16, 32, 64, 256, 1024, 4096)
@@ -97,7 +98,7 @@ def replay(traces: list[dict], curves: list[dict], history_length: int, window: 
     recasts, errors = [], []
     for trace, curve in zip(traces, curves, strict=True):
         for operand, amaxes in trace["amaxes"].items():
-            room = headroom(np.array(amaxes), history_length, HISTORY["margin"])
+            room = headroom(np.array(amaxes), history_length, DelayedScaling().margin)
             recasts.append(recast := is_recast(room, window))
             by_octave = curve[operand.rpartition(".")[0]]  # without the element type
             octaves = np.log2(np.where(recast, 1.0, room))

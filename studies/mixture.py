@@ -4,12 +4,13 @@ import csv
 import tempfile
 from pathlib import Path
 
-from convergence import SEEDS, read_rows
+from convergence import read_rows
 
 from fp8train.demo import config, run
 
 HERE = Path(__file__).parent
 RESULTS = HERE / "mixture.csv"
+SEEDS = (0, 1, 2)
 RUNS = {
     "baseline": ["recipe=none"],
     "delayed": [],

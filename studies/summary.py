@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from convergence import HIGH_LR, LR, SEEDS, read_rows, setting
+from convergence import HIGH_LR, LR, RUNS, read_rows, setting
 
 HERE = Path(__file__).parent
-T_95 = 4.303  # Student's t, two-sided, for three seeds
+T_95 = {3: 4.303, 4: 3.182, 5: 2.776, 8: 2.365, 16: 2.131}  # Student's t, two-sided, by seeds
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -19,9 +19,8 @@ def loss_cell(losses: Sequence[float]) -> str:
 
 
 def gap_cells(gap: Sequence[float]) -> list[str]:
-    interval = T_95 * statistics.stdev(gap) / len(SEEDS) ** 0.5
-    by_seed = ", ".join(f"{value:+.2f}" for value in gap)
-    return [by_seed, f"{statistics.mean(gap):+.2f} ± {interval:.2f}"]
+    interval = T_95[len(gap)] * statistics.stdev(gap) / len(gap) ** 0.5
+    return [f"{statistics.mean(gap):+.2f} ± {interval:.2f}", f"{min(gap):+.2f} to {max(gap):+.2f}"]
 
 
 def gaps(names: dict[str, tuple[str, int, float]]) -> str:
@@ -29,10 +28,9 @@ def gaps(names: dict[str, tuple[str, int, float]]) -> str:
     runs = {(*setting(r), int(r["seed"])): r for r in read_rows(HERE / "convergence.csv")}
     rows = []
     for name, (variant, spikes, lr) in names.items():
-        if any((variant, spikes, lr, seed) not in runs for seed in SEEDS):
-            continue
+        seeds = range(RUNS[variant, spikes, lr])
         losses, masters, baselines = (
-            [float(runs[(*key, lr, seed)][column]) for seed in SEEDS]
+            [float(runs[(*key, lr, seed)][column]) for seed in seeds]
             for *key, column in (
                 (variant, spikes, "val_loss"),
                 (variant, spikes, "master_val_loss"),
@@ -44,8 +42,9 @@ def gaps(names: dict[str, tuple[str, int, float]]) -> str:
             for values in (losses, masters)
         )
         figures = [*gap_cells(gap), f"{statistics.mean(master_gap):+.2f}"]
-        rows.append([name, loss_cell(losses), *([""] * 3 if variant == "baseline" else figures)])
-    return table(["Run", "Loss", "Gap by seed, %", "Mean gap, %", "Master weights, %"], rows)
+        figures = [""] * 3 if variant == "baseline" else figures
+        rows.append([name, str(len(seeds)), loss_cell(losses), *figures])
+    return table(["Run", "Seeds", "Loss", "Mean gap, %", "Range, %", "Master weights, %"], rows)
 
 
 def mixture() -> str:
@@ -56,7 +55,24 @@ def mixture() -> str:
     for name, own in losses.items():
         gap = [100 * (loss / base - 1) for loss, base in zip(own, losses["baseline"], strict=True)]
         rows.append([name, loss_cell(own), *(["", ""] if name == "baseline" else gap_cells(gap))])
-    return table(["Run", "Loss", "Gap by seed, %", "Mean gap, %"], rows)
+    return table(["Run", "Loss", "Mean gap, %", "Range, %"], rows)
+
+
+def fine_tune() -> str:
+    runs: dict[str, list[dict[str, str]]] = {}
+    for row in read_rows(HERE / "fine_tune.csv"):
+        runs.setdefault(row["variant"], []).append(row)
+    start, end = (float(row["val_loss"]) for row in runs["baseline"])
+    rows = []
+    for name, (before, after) in runs.items():
+        losses = [float(before["val_loss"]), float(after["val_loss"])]
+        master = float(after["master_val_loss"])
+        gaps = [f"{100 * (loss / end - 1):+.2f}" for loss in (losses[1], master)]
+        figures = [*gaps, f"{(start - master) / (start - end):.1%}"]
+        figures = [""] * 3 if name == "baseline" else figures
+        rows.append([name, *(f"{loss:.4f}" for loss in losses), *figures])
+    header = ["Run", "Loss before", "Loss after", "Gap, %", "Master weights, %", "Gain kept"]
+    return table(header, rows)
 
 
 def guard(varied: str, fixed: str, value: int) -> str:
@@ -89,9 +105,12 @@ def tables() -> list[str]:
         for kind, variant in (("guarded", "delayed"), ("classic", "classic"))
     }
     fast = {name: (name, 0, HIGH_LR) for name in ("baseline", "perturbed", "delayed")}
+    optimized = {name: (name, 0, LR) for name, _, _ in RUNS if "Fp8AdamW" in name}
     return [
         gaps(calm),
         gaps(fast),
+        gaps(optimized),
+        fine_tune(),
         mixture(),
         gaps(spiked),
         guard("history_length", "guard_window", 16),

@@ -84,7 +84,7 @@ def swizzle(device_name: str, shape: Shape) -> list[Row]:
     if device_name == "cuda":
         from fp8train.kernels.triton.swizzling import mover
 
-        # A graph cannot hold the upload of the table of addresses, so that is done beforehand.
+        # The table of addresses is uploaded beforehand, so that only the kernel is timed.
         calls = [mover(scales, flats, True), mover(scales, flats, False)]
     else:
         calls = [lambda: backend.swizzle(scales), lambda: backend.unswizzle(flats, [size] * 64)]

@@ -43,6 +43,8 @@ TARGETS = (
         for recipe in RECIPES
         for role in CASTS.values()
     ),
+    Target("optimizer step", "fused fp32 AdamW", 1.5),
+    Target("optimizer step", "copy", 0.80),
     Target("layer delayed", "bf16", 1.4),
     Target("layer delayed", "torchao", 1.1),
     Target("Llama block step", "bf16", 1.3),
@@ -88,6 +90,9 @@ def jobs(device: str, shapes: Sequence[Shape] | None) -> list[Job]:
     default, *others = RECIPES
     listed = each(f"layer {default}", "layers:layer", shapes, default)
     listed += gemms(default) + casts(default)
+    if whole:
+        model = (4096, 2) if device == "cuda" else (512, 1)
+        listed.append(Job("optimizer step", "fp8train.bench.optimizer:step", (device, *model)))
     listed += grouped("experts", "layers:experts", default)
     listed += grouped("grouped GEMM", "grouped:gemms", default)
     listed += gemms("rowwise", "blockwise") + casts(*others)

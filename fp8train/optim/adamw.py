@@ -13,9 +13,11 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from fp8train.dtensors import local_part
 from fp8train.kernels import backends
-from fp8train.kernels.adamw_tensors import AdamWTensors, Rates
+from fp8train.kernels.adamw_tensors import AdamWTensors
+from fp8train.kernels.interface import Backend
 from fp8train.optim import refusals, state
 from fp8train.optim.layout import CODES, MOMENTS, WEIGHT_PARTS, Layout, layout_of
+from fp8train.optim.rates import rates_for
 from fp8train.pickling import pickled_as
 
 Group = dict[str, Any]
@@ -102,40 +104,35 @@ class Fp8AdamW(Optimizer):
     @torch._disable_dynamo
     @torch.no_grad()
     def _step(self) -> None:
-        calls: dict[tuple[object, ...], list[tuple[Tensor, AdamWTensors]]] = defaultdict(list)
-        for index, number, parameter in self._numbered(self.param_groups):
+        calls: dict[object, list[tuple[Tensor, Group, AdamWTensors]]] = defaultdict(list)
+        idle = []
+        for index, group, parameter in _numbered(self.param_groups):
             if parameter.grad is not None:
-                tensors = self._tensors(index, number, parameter)
-                idle = _is_idle(tensors.weight)
-                kind = tensors.weight.device if idle else tensors.kind()
-                calls[number, idle, kind].append((parameter, tensors))
-        chosen = [
-            None if idle else self._backend_for(batch[0][1].weight)
-            for (_, idle, _), batch in calls.items()
-        ]
-        for ((number, *_), batch), backend in zip(calls.items(), chosen, strict=True):
-            counts = [self.state[parameter]["step"] for parameter, _ in batch]
-            if backend is not None:
-                steps, updated = torch.stack(counts) + 1, [tensors for _, tensors in batch]
-                wide = torch.promote_types(updated[0].weight.dtype, torch.float32)
-                backend.adamw(updated, steps, _rates(self.param_groups[number], steps).to(wide))
+                tensors = self._tensors(index, group, parameter)
+                if _has_values(tensors.weight):
+                    calls[tensors.kind()].append((parameter, group, tensors))
+                else:
+                    idle.append(self.state[parameter]["step"])
+        chosen = [self._backend_for(batch[0][2].weight) for batch in calls.values()]
+        for batch, backend in zip(calls.values(), chosen, strict=True):
+            parameters, groups, updated = zip(*batch, strict=True)
+            counts = [self.state[parameter]["step"] for parameter in parameters]
+            steps = torch.stack(counts) + 1
+            wide = torch.promote_types(parameters[0].dtype, torch.float32)
+            backend.adamw(updated, steps, rates_for(groups, steps).to(wide))
             torch._foreach_add_(counts, 1)
-            for parameter, tensors in batch:
-                if not (weight := local_part(parameter)).is_contiguous():
+            for weight, tensors in zip(map(local_part, parameters), updated, strict=True):
+                if not weight.is_contiguous():
                     weight.copy_(tensors.weight)
-            torch.autograd.graph.increment_version([parameter for parameter, _ in batch])
+            torch.autograd.graph.increment_version(parameters)
+        for count in idle:
+            count.add_(1)
 
-    def _backend_for(self, weight: Tensor) -> Any:
+    def _backend_for(self, weight: Tensor) -> Backend:
         name = "reference" if weight.dtype == torch.float64 else self._backend
         return backends.resolve(name, weight.device)
 
-    def _numbered(self, groups: Sequence[Group]) -> Iterator[tuple[int, int, Any]]:
-        """Each parameter with its place among all of them, and the number of its group."""
-        members = ((n, member) for n, group in enumerate(groups) for member in group["params"])
-        return ((index, number, member) for index, (number, member) in enumerate(members))
-
-    def _tensors(self, index: int, number: int, parameter: Tensor) -> AdamWTensors:
-        group = self.param_groups[number]
+    def _tensors(self, index: int, group: Group, parameter: Tensor) -> AdamWTensors:
         grad = refusals.local_gradient(parameter)
         layout, own = self._layout(parameter, group), self.state[parameter]
         if not state.fits(own, parameter, layout):
@@ -185,10 +182,10 @@ class Fp8AdamW(Optimizer):
                 groups.append({name: own[name] for name in _OWN_OPTIONS} | group)
                 refusals.check_options(groups[-1])
                 groups[-1] = _without(groups[-1], _TORCH_OPTIONS)
-            pairs = zip(self._numbered(groups), self._numbered(self.param_groups), strict=True)
-            for (index, number, key), (*_rest, parameter) in pairs:
+            pairs = zip(_numbered(groups), _numbered(self.param_groups), strict=True)
+            for (index, group, key), (*_rest, parameter) in pairs:
                 if one := saved["state"].get(key):
-                    loaded[parameter] = self._fitted(one, index, parameter, groups[number])
+                    loaded[parameter] = self._fitted(one, index, parameter, group)
             return {**saved, "state": {}, "param_groups": groups}
 
         with (
@@ -213,34 +210,15 @@ def _without(group: Group, names: Sequence[str]) -> Group:
     return {name: value for name, value in group.items() if name not in names}
 
 
-def _is_idle(weight: Tensor) -> bool:
-    """Whether it has no values to update."""
-    return not weight.numel() or weight.is_meta or isinstance(weight, FakeTensor)
+def _numbered(groups: Sequence[Group]) -> Iterator[tuple[int, Group, Any]]:
+    """Each parameter, after its place among all of them and its group."""
+    members = ((group, member) for group in groups for member in group["params"])
+    return ((index, group, member) for index, (group, member) in enumerate(members))
+
+
+def _has_values(weight: Tensor) -> bool:
+    return weight.numel() > 0 and not weight.is_meta and not isinstance(weight, FakeTensor)
 
 
 def _salt(group: Group, index: int) -> int:
     return zlib.crc32(b"%d %d" % (group["seed"], index)) >> 1
-
-
-def _rates(group: Group, steps: Tensor) -> Tensor:
-    """A row of `Rates` for each step count, in fp64. No option's value comes to the host."""
-    zeros = torch.zeros_like(steps, dtype=torch.float64)
-
-    def column(value: float | Tensor) -> Tensor:
-        if isinstance(value, Tensor):
-            value = value.reshape(()) if value.is_cpu else value.reshape(()).to(steps.device)
-        return zeros + value
-
-    lr, eps, decay = (column(group[name]) for name in ("lr", "eps", "weight_decay"))
-    beta1, beta2 = map(column, group["betas"])
-    rates = Rates(
-        beta1=beta1,
-        first_share=beta1 - 1 if group["maximize"] else 1 - beta1,
-        beta2=beta2,
-        second_share=1 - beta2,
-        root_gain=(1 - beta2**steps).rsqrt(),
-        eps=eps,
-        step_size=lr / (1 - beta1**steps),
-        decay=lr * decay,
-    )
-    return torch.stack(rates, dim=1)

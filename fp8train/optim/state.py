@@ -55,8 +55,8 @@ def fitted(saved: Mapping[str, Any], parameter: Tensor, layout: Layout, salt: in
     if MOMENTS[0] in saved:
         sources = {name: value for name, value in saved.items() if name not in CODES}
     elif saved and not layout.coded:
-        whole = {name: _whole(saved[name]) for name in CODES}
-        for name, part in parts_of(*[parameter.shape] * 2, torch.float32, True, False).items():
+        shape, whole = parameter.shape, {name: _whole(saved[name]) for name in CODES}
+        for name, part in parts_of(shape, shape, torch.float32, True, False).items():
             _check(name, whole[name], part)
         sources |= decoded(whole)
     local = {

@@ -25,7 +25,7 @@ def test_bench_times_a_shape_beside_its_peers(tmp_path, capsys):
     assert all(min(row["seconds"].values()) > 0 and len(row["seconds"]) > 1 for row in rows)
     cases = {row["case"] for row in rows}
     assert cases >= {f"{kind} {recipe}" for kind in ("cast", "layer") for recipe in RECIPES}
-    dense = [t for t in suite.TARGETS if not t.case.startswith("grouped")]
+    dense = [t for t in suite.TARGETS if not t.case.startswith(("grouped", "optimizer"))]
     assert cases >= {t.case for t in dense if t.peer == "copy" or t.case.endswith("_input")}
     assert any("torchao" in row["seconds"] for row in rows)
     assert "× torchao" in capsys.readouterr().out
@@ -38,6 +38,15 @@ def test_the_other_kernels_and_the_block_run():
     rows = [row for run in (*others, layers.beside_cublas) for row in run(DEVICE, (16, 64, 16))]
     rows += layers.block(DEVICE, 1, 8, 512)
     assert len(rows) == 11 and all(row["seconds"]["ours"] > 0 for row in rows)
+
+
+def test_the_optimizers_row_is_scored_against_both_peers():
+    from fp8train.bench import optimizer
+
+    scored = [
+        target.peer for target, _, rows in suite.score(optimizer.step(DEVICE, 128, 1)) if rows
+    ]
+    assert scored == ["fused fp32 AdamW", "copy"]
 
 
 @pytest.mark.parametrize(

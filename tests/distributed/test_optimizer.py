@@ -10,9 +10,11 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullOptimStateDictConfig, FullyShardedDataParallel, StateDictType
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -153,7 +155,8 @@ def test_a_full_state_dict_loads_into_shards(broadcast):
     if broadcast and dist.get_rank():
         weights, state = {}, {}
     full.broadcast_from_rank0, fresh = broadcast, unconverted(mesh())
-    set_state_dict(*fresh, model_state_dict=weights, optim_state_dict=state, options=full)
+    set_model_state_dict(fresh[0], weights, options=full)
+    set_optimizer_state_dict(*fresh, state, options=full)
     assert_same_run(fresh[1], optimizer)
 
 
@@ -179,6 +182,9 @@ def test_fsdp1_keeps_fp32_state_that_it_can_gather(original):
     model, optimizer = wrapped()
     with pytest.warns(UserWarning, match="use fully_shard"):
         train(model, optimizer)
+    # On a CPU, offloading copies nothing, and each gathered moment would overwrite the last.
+    kept = FullOptimStateDictConfig(offload_to_cpu=False)
+    FullyShardedDataParallel.set_state_dict_type(model, StateDictType.FULL_STATE_DICT, None, kept)
     saved = FullyShardedDataParallel.optim_state_dict(model, optimizer)
     other, fresh = wrapped()
     fresh.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(other, fresh, saved))

@@ -16,7 +16,6 @@ from tests.optim.support import (
     members,
     parameters,
     run,
-    snapshot,
 )
 from tests.support import BACKENDS, assert_same_bits, relative_error
 
@@ -203,11 +202,13 @@ def test_a_gradient_may_be_wider_than_its_weight(backend):
     assert_same_run(optimizer, run(Fp8AdamW(parameters(shapes=[(32, 128)])), [0]))
 
 
-def test_one_launch_serves_all_parameters_of_a_kind(launches):
+def test_one_launch_serves_all_parameters_of_a_kind_in_any_groups(launches):
     shapes = [(32, 128), (0, 128), (16, 256), (2, 16, 136), (8,), (16,), (24,)]
-    optimizer = Fp8AdamW(parameters(shapes=shapes, device=BACKENDS["triton"]), backend="triton")
-    got = snapshot(run(optimizer, [0]))
+
+    def stepped(backend):
+        own = parameters(shapes=shapes, device=BACKENDS[backend])
+        groups = [{"params": [one], "lr": 0.1 * index} for index, one in enumerate(own, 1)]
+        return run(Fp8AdamW(groups, backend=backend), [0])
+
+    assert_same_run(stepped("triton"), stepped("reference"))
     assert launches == ["adamw_step"] * 2
-    torch.testing.assert_close(
-        got, snapshot(run(Fp8AdamW(parameters(shapes=shapes)), [0])), check_device=False
-    )
