@@ -23,6 +23,8 @@ from fp8train.optim.layout import (
 
 State = dict[str, Tensor]
 
+_ALL_PARTS = (*MOMENTS, *CODES, *WEIGHT_PARTS)
+
 
 def state_bytes(shape: Sequence[int], dtype: torch.dtype, correction: bool = True) -> int:
     """Of one parameter's state, without its step count."""
@@ -40,21 +42,23 @@ def fits(state: State, parameter: Tensor, layout: Layout) -> bool:
             return False
         if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, device):
             return False
-    return all(name in layout.parts or name not in state for name in WEIGHT_PARTS)
+    return all(name in layout.parts or name not in state for name in _ALL_PARTS)
 
 
 def fitted(saved: Mapping[str, Any], parameter: Tensor, layout: Layout, salt: int) -> State:
     """`saved`, which is ours, AdamW's or empty, in `layout`. What already fits is not copied."""
     like = local_part(parameter)
-    if saved and ("step" not in saved or not any({*n} <= {*saved} for n in (MOMENTS, CODES))):
+    own, other = (CODES, MOMENTS) if layout.coded else (MOMENTS, CODES)
+    # Torch lays a full state dict over the optimizer's present state. So where there are moments
+    # of both kinds, those of the other kind are the ones to load.
+    given = other if saved.keys() & other else own
+    if saved and not {"step", *given} <= saved.keys():
         raise ValueError(f"it holds {', '.join(saved)}, and is neither Fp8AdamW's nor AdamW's")
     step = torch.as_tensor(local_part(saved.get("step", 0))).to(torch.int64).reshape(())
     # A new count is made on the device, since a copy from the host would wait for it.
     step = step.to(like.device) if saved else like.new_zeros((), dtype=torch.int64)
-    sources = dict(saved)
-    if MOMENTS[0] in saved:
-        sources = {name: value for name, value in saved.items() if name not in CODES}
-    elif saved and not layout.coded:
+    sources = {name: saved[name] for name in (*given, *WEIGHT_PARTS) if name in saved}
+    if given == CODES and not layout.coded:
         shape, whole = parameter.shape, {name: _whole(saved[name]) for name in CODES}
         for name, part in parts_of(shape, shape, torch.float32, True, False).items():
             _check(name, whole[name], part)
@@ -65,7 +69,7 @@ def fitted(saved: Mapping[str, Any], parameter: Tensor, layout: Layout, salt: in
         else like.new_zeros(part.local_shape, dtype=part.dtype)
         for name, part in layout.parts.items()
     }
-    if layout.coded and MOMENTS[0] in saved:
+    if given == MOMENTS and layout.coded:
         part = layout.parts[CODES[0]]._replace(dtype=torch.float32)
         first, second = (_shard(name, saved[name], part, parameter) for name in MOMENTS)
         _encode(first, second, local, layout, step, salt)

@@ -74,10 +74,14 @@ def test_two_mesh_dimensions_give_the_bits_of_one_process():
 
 @on_ranks(2)
 def test_shards_that_would_split_groups_keep_fp32_state_and_say_so():
-    saved = run(Fp8AdamW(parameters(shapes=[(32, 192)])))
-    optimizer = Fp8AdamW([sharded((32, 192), [Shard(1)], mesh())])
+    whole = nn.ParameterList(parameters(shapes=[(32, 192)]))
+    split = nn.ParameterList([sharded((32, 192), [Shard(1)], mesh())])
+    saved, optimizer = run(Fp8AdamW(whole)), Fp8AdamW(split)
+    full = StateDictOptions(full_state_dict=True)
+    _, state = get_state_dict(whole, saved, options=full)
+    # Torch hands over the codes together with the optimizer's own fp32 moments, which are 0.
     with pytest.warns(UserWarning, match="would split groups of 128"):
-        optimizer.load_state_dict(saved.state_dict())
+        set_optimizer_state_dict(split, optimizer, state, options=full)
     for name in ("exp_avg", "exp_avg_sq"):
         assert torch.equal(snapshot(optimizer)[0, name], saved.adamw_state_dict()["state"][0][name])
     assert snapshot(run(optimizer, [3]))[0, "step"] == 4

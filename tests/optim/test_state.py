@@ -121,6 +121,17 @@ def test_a_group_may_drop_its_correction_during_a_run():
     assert "correction" not in run(optimizer, [3]).state_dict()["state"][0]
 
 
+def test_moments_that_are_set_under_adamws_names_replace_the_codes():
+    optimizer = run(Fp8AdamW(own := parameters(shapes=TWO[:1])))
+    own[0].grad.zero_()
+    optimizer.state[own[0]]["exp_avg"] = torch.zeros(32, 128)
+    with pytest.raises(ValueError, match="neither Fp8AdamW's nor AdamW's"):
+        optimizer.step()
+    optimizer.state[own[0]]["exp_avg_sq"] = torch.zeros(32, 128)
+    optimizer.step()
+    assert not any(optimizer.adamw_state_dict()["state"][0][name].any() for name in MOMENTS)
+
+
 def cast_to_bf16():
     saved = copy.deepcopy(run(Fp8AdamW(parameters(shapes=TWO))).state_dict())
     saved["state"][0]["exp_avg_sq_spans"] = saved["state"][0]["exp_avg_sq_spans"].bfloat16()
