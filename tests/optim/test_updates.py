@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import AdamW
 
+from fp8train.kernels.reference import moments
 from fp8train.kernels.reference import optimizer as reference
 from fp8train.optim import Fp8AdamW
 from tests.optim.support import (
@@ -135,6 +136,19 @@ def test_an_overwritten_weight_loses_its_correction(shape):
     optimizer.param_groups[0]["lr"] = 0.0
     after = exact_weight(run(optimizer, [9]), weight).flatten()
     assert after[:4].tolist() == [0, 0, 1, 3] and torch.equal(after[128:], before[128:])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_pruned_weights_survive_a_checksum_that_is_zero_or_matches_by_chance(backend):
+    """Each befalls one group in 2³², and a large model has 2²⁶ groups."""
+    [weight] = parameters(shapes=[(32, 128)], device=BACKENDS[backend])
+    optimizer = run(Fp8AdamW([weight], backend=backend), [0])
+    state, optimizer.param_groups[0]["lr"] = optimizer.state[weight], 0.0
+    weight.data[:2, ::2] *= 0
+    state["checksums"][0], state["checksums"][1] = 0, moments.checksum(weight.data[1])
+    assert (state["correction"][:2, ::2] < 0).any(1).all()
+    run(optimizer, [1])
+    assert not weight[:2, ::2].any() and not state["correction"][0].any()
 
 
 def test_weights_that_are_overwritten_at_every_step_still_learn():

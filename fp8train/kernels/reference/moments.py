@@ -82,7 +82,9 @@ def checksum(weights: Tensor) -> Tensor:
 
 
 def join_weight(weights: Tensor, correction: Tensor) -> Tensor:
-    return (_bits(weights.float()) + correction.int() * 256).view(torch.float32)
+    """A stale correction that the checksum missed must not turn a weight of 0 into NaN."""
+    joined = (_bits(weights.float()) + correction.int() * 256).view(torch.float32)
+    return torch.where(joined.isnan(), weights.float(), joined)
 
 
 def split_weight(values: Tensor, coarse: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

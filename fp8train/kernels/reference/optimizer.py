@@ -85,8 +85,9 @@ def _update(t: AdamWTensors, piece: Piece, step: Tensor, rates: Rates) -> None:
         # Where something else writes the weights at every step, only rounding them stochastically
         # lets small updates through. A checksum of 0 is that of new state.
         expected = piece.of_groups(t.checksums)
-        coarse = (moments.checksum(stored) != expected) & (expected != 0)
-        weight = moments.join_weight(stored, piece.read(t.correction).masked_fill(coarse, 0))
+        stale = moments.checksum(stored) != expected
+        coarse = stale & (expected != 0)
+        weight = moments.join_weight(stored, piece.read(t.correction).masked_fill(stale, 0))
 
     # Only through fp64 is torch's root correctly rounded on every processor.
     root = second.clamp(min=LEAST_SECOND).double().sqrt_().to(wide)

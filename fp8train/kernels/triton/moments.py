@@ -85,7 +85,9 @@ def checksum(weights: tl.tensor, factors: tl.tensor) -> tl.tensor:
 @triton.jit
 def join_weight(weights: tl.tensor, correction: tl.tensor, stale: tl.tensor) -> tl.tensor:
     rest = correction.to(tl.int32) * tl.where(stale, 0, 256)[:, None]
-    return _float((_pattern(weights) << 16) + rest)
+    bits = _pattern(weights) << 16
+    joined = _float(bits + rest)
+    return tl.where(joined == joined, joined, _float(bits))
 
 
 @triton.jit

@@ -122,8 +122,9 @@ def adamw_step(
             weight = tl.where(master.to(stored_type).to(tl.float32) == weight, master, weight)
         if CORRECTED:
             expected = tl.load(checksums + group, exists, other=0)
-            coarse = (moments.checksum(stored, factors) != expected) & (expected != 0)
-            weight = moments.join_weight(stored, _load(corrections, where), coarse)
+            stale = moments.checksum(stored, factors) != expected
+            coarse = stale & (expected != 0)
+            weight = moments.join_weight(stored, _load(corrections, where), stale)
 
         root = short_root(tl.maximum(second, LEAST_SECOND))
         change = step_size * (first * short_reciprocal(root * root_gain + eps))
