@@ -30,8 +30,11 @@ LEAST_SECOND = tl.constexpr(reference.LEAST_SECOND)
 
 @triton.jit
 def _pointer(field: tl.tensor, dtype: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    """From which `RUN` elements at a time can be moved."""
-    alignment: tl.constexpr = RUN * dtype.primitive_bitwidth // 8
+    """From which `RUN` elements at a time can be moved.
+
+    `is_aligned` checks for 16 bytes. Given more, Triton moves 32 at once from sm_100 on.
+    """
+    alignment: tl.constexpr = min(RUN * dtype.primitive_bitwidth // 8, 16)
     return tl.multiple_of(tl.load(field).to(tl.pointer_type(dtype)), alignment)
 
 
