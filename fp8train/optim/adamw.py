@@ -23,11 +23,10 @@ from fp8train.pickling import pickled_as
 Group = dict[str, Any]
 
 _OWN_OPTIONS = ("correction", "seed")
-# These choose among torch's implementations, or among what `refusals` has ruled out.
-_TORCH_OPTIONS = (
-    *("foreach", "fused", "capturable"),
-    *("amsgrad", "differentiable", "decoupled_weight_decay"),
-)
+# These choose among torch's implementations. They are kept for the AdamW that takes the state back.
+_PASSED_ON = ("foreach", "fused", "capturable")
+# `refusals` leaves these no effect.
+_RULED_OUT = ("amsgrad", "differentiable", "decoupled_weight_decay")
 
 
 @pickled_as("Fp8AdamW")
@@ -73,8 +72,9 @@ class Fp8AdamW(Optimizer):
         seed: int = 0,
         backend: str = "auto",
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"maximize": maximize, "correction": correction, "seed": seed}
+        defaults |= {"foreach": foreach, "fused": fused, "capturable": capturable}
         refusals.check_options({**defaults, "amsgrad": amsgrad, "differentiable": differentiable})
         self._backend = backends.check_name(backend)
         self._layouts: dict[Tensor, tuple[object, Layout]] = {}
@@ -179,9 +179,10 @@ class Fp8AdamW(Optimizer):
             refusals.check_sizes(saved["param_groups"], self.param_groups)
             groups = []
             for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
-                groups.append({name: own[name] for name in _OWN_OPTIONS} | group)
+                groups.append({name: own[name] for name in (*_OWN_OPTIONS, *_PASSED_ON)} | group)
                 refusals.check_options(groups[-1])
-                groups[-1] = _without(groups[-1], _TORCH_OPTIONS)
+                # A distributed checkpoint is read by key, so a load must not change the keys.
+                groups[-1] = _without(groups[-1], [name for name in _RULED_OUT if name not in own])
             pairs = zip(_numbered(groups), _numbered(self.param_groups), strict=True)
             for (index, group, key), (*_rest, parameter) in pairs:
                 if one := saved["state"].get(key):

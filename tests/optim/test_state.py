@@ -94,6 +94,16 @@ def test_it_takes_over_from_adamw_and_hands_back(dtype):
             assert all(relative_error(got[index][name], state[name]) < 0.06 for name in MOMENTS)
 
 
+def test_adamw_stays_fused_when_it_takes_the_state_back():
+    """Otherwise it would also refuse a `GradScaler`."""
+    back = run(AdamW(own := parameters(torch.float32, TWO), fused=True))
+    (loaded := Fp8AdamW(own)).load_state_dict(back.state_dict())
+    assert loaded.param_groups[0].keys() == Fp8AdamW(own).param_groups[0].keys()
+    for ours in (loaded, run(Fp8AdamW(own, fused=True))):
+        back.load_state_dict(ours.adamw_state_dict())
+        assert back.param_groups[0]["fused"]
+
+
 def test_a_loaded_moment_that_is_not_finite_spoils_no_neighbour():
     oracle = run(AdamW(parameters(torch.float32, TWO[:1])))
     state = oracle.state_dict()["state"][0]
