@@ -13,7 +13,7 @@ from fp8train.conversion import estimate, saved_size
 from fp8train.conversion.architectures import other_matmuls, token_share
 from fp8train.conversion.converters import weights_of
 from fp8train.conversion.selection import EXCLUDED, Choice
-from fp8train.conversion.state_size import state_size
+from fp8train.conversion.state_size import is_sharded, state_size
 from fp8train.distributed import fsdp
 from fp8train.dtensors import world_size
 from fp8train.kernels import backends, gpus, tiles
@@ -169,7 +169,10 @@ def _state_notes(model: nn.Module) -> list[str]:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         return []
     size, halved = state_size(model), state_size(model, torch.bfloat16)
-    where = " on this rank" if world_size() > 1 else ""
+    where = ""
+    if world_size() > 1:
+        # Both callbacks may convert a model that their trainer then shards.
+        where = " on this rank" if is_sharded(model) else " before any sharding"
     note = (
         f"Weights, gradients and optimizer state take {_bytes(size.adamw)}{where} with torch's "
         f"AdamW, and {_bytes(size.fp8_adamw)} with fp8train.optim.Fp8AdamW"
@@ -195,7 +198,8 @@ def _saved_notes(model: nn.Module, weights: Sequence[Weight], tokens: int | None
             when += "" if tokens is None else f", and so at {tokens:,}"
         notes.append(
             f"Warning: {when}, they outweigh what FP8 spares in activations, and a step can need "
-            "more memory than without FP8. Use recompute_weight=True, or activation checkpointing."
+            "more memory than without FP8. Use recompute_weight=True, unless FSDP or activation "
+            "checkpointing will be set up."
         )
     return notes
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fp8train.dtensors import local_part
+from fp8train.dtensors import is_dtensor, local_part
 from fp8train.optim.state import state_bytes
 
 
@@ -32,6 +32,13 @@ def state_size(model: nn.Module, cast_to: torch.dtype | None = None) -> StateSiz
         else:
             adamw, fp8_adamw = adamw + values, fp8_adamw + values
     return StateSize(adamw, fp8_adamw)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(
+        is_dtensor(tensor) or hasattr(tensor, "ds_tensor") or hasattr(tensor, "_fsdp_flattened")
+        for tensor in model.parameters()
+    )
 
 
 def _shape_and_elements_held(tensor: Any) -> tuple[torch.Size, int]:

@@ -86,6 +86,7 @@ def test_a_sharded_model_counts_this_ranks_part():
     whole = state_size(model)
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=4)
     try:
+        assert "16.8 MB before any sharding" in note(convert(copy.deepcopy(model)), "Weights")
         fully_shard(model, mesh=init_device_mesh("cpu", (4,)))
         assert state_size(model) == tuple(size // 4 for size in whole)
         report = convert(model)
@@ -143,7 +144,7 @@ def test_the_warning_follows_the_tokens():
     assert note(convert(model), "Warning") == (
         "Warning: below about 180 tokens per forward pass, they outweigh what FP8 spares in "
         "activations, and a step can need more memory than without FP8. Use "
-        "recompute_weight=True, or activation checkpointing."
+        "recompute_weight=True, unless FSDP or activation checkpointing will be set up."
     )
     assert "pass, and so at 128, they" in note(convert(model, tokens=128), "Warning")
     assert not note(convert(model, tokens=256), "Warning")
