@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fp8train.distributed.fsdp_internals import is_managed
 from fp8train.dtensors import is_dtensor, local_part
 from fp8train.optim.state import state_bytes
 
@@ -35,10 +36,8 @@ def state_size(model: nn.Module, cast_to: torch.dtype | None = None) -> StateSiz
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(
-        is_dtensor(tensor) or hasattr(tensor, "ds_tensor") or hasattr(tensor, "_fsdp_flattened")
-        for tensor in model.parameters()
-    )
+    split = any(is_dtensor(one) or hasattr(one, "ds_tensor") for one in model.parameters())
+    return split or any(map(is_managed, model.modules()))
 
 
 def _shape_and_elements_held(tensor: Any) -> tuple[torch.Size, int]:

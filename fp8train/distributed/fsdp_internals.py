@@ -1,4 +1,4 @@
-"""All that we use of FSDP's private attributes. No other file names one."""
+"""All that we use of FSDP's private attributes, but for one flag in `optim/layout.py`."""
 
 import functools
 from collections.abc import Iterator
