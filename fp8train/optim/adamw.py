@@ -186,6 +186,7 @@ class Fp8AdamW(Optimizer):
             pairs = zip(_numbered(groups), _numbered(self.param_groups), strict=True)
             for (index, group, key), (*_rest, parameter) in pairs:
                 if one := saved["state"].get(key):
+                    refusals.check_delivery(one)
                     loaded[parameter] = self._fitted(one, index, parameter, group)
             return {**saved, "state": {}, "param_groups": groups}
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from fp8train.dtensors import is_dtensor, local_part
+from fp8train.dtensors import is_dtensor, local_part, world_size
+from fp8train.optim.layout import CODES, MOMENTS
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NEEDED = ("lr", "betas", "eps", "weight_decay", "maximize")
@@ -62,6 +63,29 @@ def check_sizes(saved: Sequence[Mapping[str, Any]], own: Sequence[Mapping[str, A
     theirs, ours = ([len(group["params"]) for group in groups] for groups in (saved, own))
     if theirs != ours:
         raise ValueError(f"the state has groups of {theirs} parameters, and the optimizer {ours}")
+
+
+def check_delivery(saved: Mapping[str, Any]) -> None:
+    """Torch's `broadcast_from_rank0` sends the other ranks only the keys that they already have.
+
+    They then get the saved step count with their own moments. AdamW's count is a float, so its
+    state shows that on those ranks. Ours shows only on rank 0, which cannot tell what they got.
+    """
+    if CODES[0] not in saved or world_size() == 1:
+        return
+    from_adamw = isinstance(step := saved.get("step"), Tensor) and step.is_floating_point()
+    if from_adamw and MOMENTS[0] not in saved:
+        raise ValueError(
+            "this rank got AdamW's step counts without its moments, which torch does not broadcast "
+            "to another kind of optimizer. Read the full state dict on every rank, or load it "
+            "into AdamW and pass that one's state_dict() to load_state_dict"
+        )
+    if not from_adamw and MOMENTS[0] in saved:
+        raise ValueError(
+            "a parameter has one-byte moments under one of the two shardings and fp32 under the "
+            "other, so torch may not have sent them to every rank. Keep the sharding, or pass the "
+            "full state straight to load_state_dict on every rank"
+        )
 
 
 def local_gradient(parameter: Any) -> Tensor:

@@ -79,8 +79,9 @@ def test_shards_that_would_split_groups_keep_fp32_state_and_say_so():
     saved, optimizer = run(Fp8AdamW(whole)), Fp8AdamW(split)
     full = StateDictOptions(full_state_dict=True)
     _, state = get_state_dict(whole, saved, options=full)
-    # Torch hands over the codes together with the optimizer's own fp32 moments, which are 0.
     with pytest.warns(UserWarning, match="would split groups of 128"):
+        optimizer.load_state_dict(state)
+    with pytest.raises(ValueError, match="straight to load_state_dict"):
         set_optimizer_state_dict(split, optimizer, state, options=full)
     for name in ("exp_avg", "exp_avg_sq"):
         assert torch.equal(snapshot(optimizer)[0, name], saved.adamw_state_dict()["state"][0][name])
@@ -162,6 +163,26 @@ def test_a_full_state_dict_loads_into_shards(broadcast):
     set_model_state_dict(fresh[0], weights, options=full)
     set_optimizer_state_dict(*fresh, state, options=full)
     assert_same_run(fresh[1], optimizer)
+
+
+@on_ranks(2)
+def test_adamws_full_state_dict_loads_only_on_the_ranks_that_read_it():
+    model, optimizer = unconverted(mesh())
+    theirs = run(torch.optim.AdamW(model.parameters()))
+    full = StateDictOptions(full_state_dict=True)
+    _, state = get_state_dict(model, theirs, options=full)
+    model.zero_grad()  # or torch makes no state to load into
+    full.broadcast_from_rank0 = True
+    if dist.get_rank():
+        with pytest.raises(ValueError, match="without its moments"):
+            set_optimizer_state_dict(model, optimizer, {}, options=full)
+    else:
+        set_optimizer_state_dict(model, optimizer, state, options=full)
+    set_optimizer_state_dict(*(fresh := unconverted(mesh())), state, options=full)
+    optimizer.load_state_dict(theirs.state_dict())
+    for got, expected in zip(fresh[1].state.values(), optimizer.state.values(), strict=True):
+        for name in {"exp_avg", "exp_avg_codes"} & expected.keys():
+            assert torch.equal(got[name].full_tensor(), expected[name].full_tensor())
 
 
 @on_ranks(2)

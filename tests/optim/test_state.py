@@ -142,6 +142,17 @@ def test_moments_that_are_set_under_adamws_names_replace_the_codes():
     assert not any(optimizer.adamw_state_dict()["state"][0][name].any() for name in MOMENTS)
 
 
+def test_codes_that_torch_has_laid_over_fp32_moments_are_the_ones_that_load():
+    """As `set_optimizer_state_dict` does with a full state dict."""
+    first = run(Fp8AdamW(parameters(shapes=TWO[:1])))
+    second = run(Fp8AdamW(parameters(torch.float64, TWO[:1])), [7])
+    merged = second.state_dict()
+    merged["state"][0] = merged["state"][0] | first.state_dict()["state"][0]
+    second.load_state_dict(merged)
+    got, expected = (one.adamw_state_dict()["state"] for one in (second, first))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, check_dtype=False)
+
+
 def cast_to_bf16():
     saved = copy.deepcopy(run(Fp8AdamW(parameters(shapes=TWO))).state_dict())
     saved["state"][0]["exp_avg_sq_spans"] = saved["state"][0]["exp_avg_sq_spans"].bfloat16()
