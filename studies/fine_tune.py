@@ -1,7 +1,6 @@
-"""Fine-tune SmolLM2-135M at a small rate, in fp32 and in FP8. Skips runs that have rows."""
+"""Fine-tune SmolLM2-135M at a small rate, in fp32 and in FP8. Skips runs that have a row."""
 
 import csv
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -31,8 +30,7 @@ def validate(model: nn.Module, batches: list[Tensor]) -> str:
     return f"{sum(loss_of(model.eval(), windows).item() for windows in batches) / len(batches):.5f}"
 
 
-def fine_tune(variant: str) -> Iterator[dict]:
-    """A row before training, and one after it."""
+def fine_tune(variant: str) -> dict:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     text, held_out = (
         torch.tensor(tokenizer(bytes(part.tolist()).decode(errors="ignore")).input_ids)
@@ -44,14 +42,7 @@ def fine_tune(variant: str) -> Iterator[dict]:
     if recipe is not None:
         fp8train.convert(model, recipe, backend="reference")
 
-    def row(steps: int) -> dict:
-        plain = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-        plain.load_state_dict(model.state_dict())
-        master = validate(plain, batches)
-        loss = master if recipe is None else validate(model, batches)
-        return {"variant": variant, "steps": steps, "val_loss": loss, "master_val_loss": master}
-
-    yield row(0)
+    row = {"variant": variant, "first_val_loss": validate(model, batches)}
     optimizer, schedule = adamw_with_schedule(model, LR, STEPS, kind)
     for step, windows in enumerate(TrainingBatches(text, CONTEXT, BATCH_SIZE, STEPS, seed=0)):
         (loss := loss_of(model.train(), windows)).backward()
@@ -60,19 +51,27 @@ def fine_tune(variant: str) -> Iterator[dict]:
         optimizer.zero_grad()
         schedule.step()
         print(variant, step, f"{loss.item():.4f}", flush=True)
-    yield row(STEPS)
+    row["val_loss"] = validate(model, batches)
+    master = getattr(optimizer, "master_weight", Tensor.detach)
+    weights = {name: master(parameter) for name, parameter in model.named_parameters()}
+    fp8train.revert(model)
+    model.float().load_state_dict(weights, strict=False)
+    row["master_val_loss"] = validate(model, batches)
+    for parameter in model.parameters():
+        parameter.data.copy_(parameter.bfloat16())
+    return {**row, "bf16_val_loss": validate(model, batches)}
 
 
 def main() -> None:
     torch.set_num_threads(1)
     done = {row["variant"] for row in read_rows(RESULTS)}
     for variant in (variant for variant in RUNS if variant not in done):
-        rows = list(fine_tune(variant))
+        row = fine_tune(variant)
         with RESULTS.open("a", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+            writer = csv.DictWriter(file, list(row), lineterminator="\n")
             if file.tell() == 0:
                 writer.writeheader()
-            writer.writerows(rows)
+            writer.writerow(row)
 
 
 if __name__ == "__main__":

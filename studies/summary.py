@@ -59,20 +59,15 @@ def mixture() -> str:
 
 
 def fine_tune() -> str:
-    runs: dict[str, list[dict[str, str]]] = {}
-    for row in read_rows(HERE / "fine_tune.csv"):
-        runs.setdefault(row["variant"], []).append(row)
-    start, end = (float(row["val_loss"]) for row in runs["baseline"])
-    rows = []
-    for name, (before, after) in runs.items():
-        losses = [float(before["val_loss"]), float(after["val_loss"])]
-        master = float(after["master_val_loss"])
-        gaps = [f"{100 * (loss / end - 1):+.2f}" for loss in (losses[1], master)]
-        figures = [*gaps, f"{(start - master) / (start - end):.1%}"]
-        figures = [""] * 3 if name == "baseline" else figures
-        rows.append([name, *(f"{loss:.4f}" for loss in losses), *figures])
-    header = ["Run", "Loss before", "Loss after", "Gap, %", "Master weights, %", "Gain kept"]
-    return table(header, rows)
+    columns = {
+        "first_val_loss": "Loss before",
+        "val_loss": "Loss after",
+        "master_val_loss": "Master weights",
+        "bf16_val_loss": "Those rounded to bf16",
+    }
+    runs = {row["variant"]: row for row in read_rows(HERE / "fine_tune.csv")}
+    rows = [[name, *(f"{float(runs[name][c]):.4f}" for c in columns)] for name in runs]
+    return table(["Run", *columns.values()], rows)
 
 
 def guard(varied: str, fixed: str, value: int) -> str:

@@ -196,6 +196,20 @@ class Fp8AdamW(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    @torch.no_grad()
+    def master_weight(self, parameter: Tensor) -> Tensor:
+        """A copy of `parameter` in fp32, with the further bits that the optimizer holds for it.
+
+        Raises:
+            ValueError: If it is not one of this optimizer's parameters.
+        """
+        for index, group, member in _numbered(self.param_groups):
+            if member is parameter:
+                own = self.state.get(parameter, {})
+                own = own and self._fitted(own, index, parameter, group)
+                return state.master_weight(own, parameter, self._layout(parameter, group))
+        raise ValueError("this tensor is not one of the optimizer's parameters")
+
     def adamw_state_dict(self) -> dict[str, Any]:
         """The state as `torch.optim.AdamW` loads it: fp32 moments, and no corrections."""
         saved = self.state_dict()

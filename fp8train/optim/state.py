@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8train.dtensors import is_dtensor, local_part
 from fp8train.kernels.reference import moments
-from fp8train.kernels.reference.optimizer import pieces
+from fp8train.kernels.reference.optimizer import pieces, read_weight
 from fp8train.optim.layout import (
     CODES,
     MOMENTS,
@@ -94,6 +94,16 @@ def decoded(state: State) -> State:
         for tensor, part in zip(values, both, strict=True):
             piece.write(tensor, part)
     return {name: _like(like, own, like.shape) for name, own in zip(MOMENTS, values, strict=True)}
+
+
+def master_weight(state: State, parameter: Tensor, layout: Layout) -> Tensor:
+    """The weight that the next step would start from, as a new tensor. `state` fits or is empty."""
+    weight = local_part(parameter).contiguous()
+    extras: list[Any] = [local_part(state.get(name)) for name in WEIGHT_PARTS]
+    exact = torch.empty_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
+    for piece in pieces(weight, layout.cols):
+        piece.write(exact, read_weight(piece, weight, *extras)[0])
+    return _like(parameter, exact, parameter.shape)
 
 
 def _encode(

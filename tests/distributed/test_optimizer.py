@@ -31,7 +31,7 @@ from tests.distributed.common import (
     train,
 )
 from tests.distributed.launch import on_ranks
-from tests.optim.support import assert_same_run, give_gradients, parameters, run, snapshot
+from tests.optim.support import assert_same_run, give_gradients, members, parameters, run, snapshot
 from tests.support import assert_same_state, relative_error
 
 SIZES = 32, 131  # shards of 66 and 65 rows, and rows that end in a ragged group
@@ -46,7 +46,9 @@ def assert_equals_one_process(shape, placements, over, backend="auto"):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Fp8AdamW")
         got = run(Fp8AdamW([sharded(shape, placements, over)], backend=backend), range(2))
-    assert_same_run(got, run(Fp8AdamW(parameters(shapes=[shape])), range(2)))
+    assert_same_run(got, expected := run(Fp8AdamW(parameters(shapes=[shape])), range(2)))
+    ours, theirs = (one.master_weight(*members(one)) for one in (got, expected))
+    assert torch.equal(ours.full_tensor(), theirs)
 
 
 @on_ranks(2)

@@ -151,6 +151,22 @@ def test_pruned_weights_survive_a_checksum_that_is_zero_or_matches_by_chance(bac
     assert not weight[:2, ::2].any() and not state["correction"][0].any()
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_master_weights_are_copies_with_the_bits_that_still_hold(dtype):
+    optimizer = Fp8AdamW(parameters(dtype))
+    for weight in members(optimizer):
+        assert torch.equal(optimizer.master_weight(weight).double(), weight.double())
+    assert not optimizer.state
+    for weight in members(run(optimizer)):
+        master = optimizer.master_weight(weight)
+        assert master.element_size() >= 4 and master.data_ptr() != weight.data_ptr()
+        assert torch.equal(master.double(), exact_weight(optimizer, weight))
+        weight.data.fill_(30.0)  # which none of them was
+        assert (optimizer.master_weight(weight) == 30).all()
+    with pytest.raises(ValueError, match="not one of the optimizer's"):
+        optimizer.master_weight(weight.clone())
+
+
 def test_weights_that_are_overwritten_at_every_step_still_learn():
     weight = nn.Parameter(torch.ones(32, 128, dtype=torch.bfloat16))
     optimizer = Fp8AdamW([weight], lr=1e-4, weight_decay=0)

@@ -66,6 +66,29 @@ def adamw(parameters: Sequence[AdamWTensors], steps: Tensor, rates: Tensor) -> N
             _update(tensors, piece, step, Rates(*own))
 
 
+def read_weight(
+    piece: Piece,
+    weight: Tensor,
+    correction: Tensor | None,
+    checksums: Tensor | None,
+    master: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """With all the bits that the state still holds for it, and which groups to keep in 16 bits."""
+    stored = piece.read(weight)
+    if correction is not None and checksums is not None:
+        expected = piece.of_groups(checksums)
+        stale = moments.checksum(stored) != expected
+        exact = moments.join_weight(stored, piece.read(correction).masked_fill(stale, 0))
+        # Where something else writes the weights at every step, only rounding them stochastically
+        # lets small updates through. A checksum of 0 is that of new state.
+        return exact, stale & (expected != 0)
+    exact = stored.to(torch.promote_types(stored.dtype, torch.float32))
+    if master is not None:
+        kept = piece.read(master)
+        exact = torch.where(kept.to(stored.dtype) == stored, kept, exact)
+    return exact, stored.new_ones((), dtype=torch.bool)
+
+
 def _update(t: AdamWTensors, piece: Piece, step: Tensor, rates: Rates) -> None:
     wide = rates.eps.dtype
     grad, first, second = piece.read(t.grad).to(wide), piece.read(t.first), piece.read(t.second)
@@ -76,18 +99,7 @@ def _update(t: AdamWTensors, piece: Piece, step: Tensor, rates: Rates) -> None:
     second = rates.beta2 * second + rates.second_share * grad * grad
     first, second = moments.spread_nan(first, second)
 
-    stored = piece.read(t.weight)
-    weight, coarse = stored.to(wide), stored.new_ones((), dtype=torch.bool)
-    if t.master is not None:
-        master = piece.read(t.master)
-        weight = torch.where(master.to(stored.dtype) == stored, master, weight)
-    if t.correction is not None and t.checksums is not None:
-        # Where something else writes the weights at every step, only rounding them stochastically
-        # lets small updates through. A checksum of 0 is that of new state.
-        expected = piece.of_groups(t.checksums)
-        stale = moments.checksum(stored) != expected
-        coarse = stale & (expected != 0)
-        weight = moments.join_weight(stored, piece.read(t.correction).masked_fill(stale, 0))
+    weight, coarse = read_weight(piece, t.weight, t.correction, t.checksums, t.master)
 
     # Only through fp64 is torch's root correctly rounded on every processor.
     root = second.clamp(min=LEAST_SECOND).double().sqrt_().to(wide)
@@ -100,7 +112,7 @@ def _update(t: AdamWTensors, piece: Piece, step: Tensor, rates: Rates) -> None:
         second, spans = moments.encode_second(second, noise)
         piece.of_groups(t.exponents).copy_(exponents)
         piece.of_groups(t.spans).copy_(spans)
-        if stored.dtype == torch.bfloat16:
+        if t.weight.dtype == torch.bfloat16:
             weight, correction = moments.split_weight(weight, coarse, noise)
             if t.correction is not None and t.checksums is not None:
                 piece.write(t.correction, correction)
