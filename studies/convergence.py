@@ -55,7 +55,7 @@ RUNS = {
     ("delayed", 0, LR): 5,
     ("baseline", 0, HIGH_LR): 16,
     ("delayed", 0, HIGH_LR): 16,
-    ("perturbed", 0, HIGH_LR): 8,
+    ("perturbed", 0, HIGH_LR): 16,
     ("delayed", 1, LR): 3,
     ("delayed", 2, LR): 3,
     ("nvfp4", 0, LR): 3,
