@@ -137,7 +137,7 @@ def test_ranks_write_their_own_files_and_the_report_takes_the_worst(tmp_path, mo
         with monkeypatch.context() as patch:
             patch.setattr(dist, "is_initialized", lambda: True)
             patch.setattr(dist, "get_rank", lambda: rank)
-            patch.setattr(dist, "get_world_size", lambda: ranks)
+            patch.setattr(dist, "get_world_size", lambda group=None: ranks)
             watcher = monitor(model := mlp(), every=2, out=tmp_path)
         with watcher:
             train(model, watcher, 4, **options)
