@@ -93,7 +93,7 @@ class Fp8AdamW(Optimizer):
             raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. An error leaves all of them as they were."""
+        """Update every parameter that has a gradient. Bad input leaves all of them as they were."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
