@@ -53,12 +53,27 @@ def _within_launch(event: Any) -> bool:
     return event is not None and (_launches(event) or _within_launch(event.cpu_parent))
 
 
-def layer_call(bias: bool, depth: int = 1) -> Callable[[], object]:
+def _with_backward(model: nn.Module, x: torch.Tensor, grad: torch.Tensor) -> Callable[[], object]:
+    """As training does it, where `forward_backward` calls `torch.autograd.grad`."""
+    warnings.filterwarnings("ignore", "FP8 scales have stood still")  # no step is timed
+    leaves = [x, *model.parameters()]
+
+    def call() -> None:
+        model(x).backward(grad)
+        for leaf in leaves:
+            leaf.grad = None
+
+    return call
+
+
+def layer_call(
+    bias: bool, depth: int = 1, step: Callable[..., Callable[[], object]] = forward_backward
+) -> Callable[[], object]:
     """Small tensors, which cost as little to allocate as a cached block on a GPU."""
     options: dict[str, Any] = {"dtype": torch.bfloat16, "backend": "triton"}
     model = nn.Sequential(*(Fp8Linear(16, 16, bias, **options) for _ in range(depth)))
     x, grad = (torch.zeros(2, 16, 16, dtype=torch.bfloat16) for _ in range(2))
-    return forward_backward(model, x.requires_grad_(), grad)
+    return step(model, x.requires_grad_(), grad)
 
 
 def experts_call(experts: int, recipe: str | None) -> Callable[[], object]:
@@ -118,10 +133,13 @@ def costs() -> list[Row]:
     # One element, so that the CPU's own arithmetic takes no time.
     tiny = torch.zeros(1, 1, 1, requires_grad=True)
     chain = nn.Sequential(*(nn.Linear(1, 1, bias=False) for _ in range(_DEPTH)))
-    with absent_gpu(TARGETS["sm_90"]):
-        calls = layer_call(False, _DEPTH), forward_backward(chain, tiny, tiny.detach())
-        ours, plain = _host_seconds(*calls, depth=_DEPTH)
-    return [*rows, _time_row("host time, forward plus backward", ours, "nn.Linear", plain)]
+    steps = {"forward plus backward": _with_backward, "with autograd.grad": forward_backward}
+    for name, step in steps.items():
+        with absent_gpu(TARGETS["sm_90"]):
+            calls = layer_call(False, _DEPTH, step), step(chain, tiny, tiny.detach())
+            ours, plain = _host_seconds(*calls, depth=_DEPTH)
+        rows.append(_time_row(f"host time, {name}", ours, "nn.Linear", plain))
+    return rows
 
 
 def experts_costs() -> list[Row]:

@@ -22,10 +22,11 @@ def wanted_gradients(ctx: Any) -> Sequence[bool]:
     running: Any = torch._C._current_autograd_node()
     if running is not ctx:  # called by hand, within a pass that knows nothing of this node
         return ctx.needs_input_grad
-    wanted, index = list(ctx.needs_input_grad), -1
+    needed = ctx.needs_input_grad
+    wanted, index = list(needed), -1
     for node, _ in ctx.next_functions:
         if node is not None:  # there is one for each argument that needs a gradient, in order
-            index = ctx.needs_input_grad.index(True, index + 1)
+            index = needed.index(True, index + 1)
             try:
                 wanted[index] = torch._C._will_engine_execute_node(node)
             except RuntimeError:
@@ -48,6 +49,6 @@ def caster_for_pass(
     if left_out is not None and gemms[left_out]:
         del ctx.left_out
         return second
-    if all(possible) and gemms[0] != gemms[1]:
+    if gemms[0] != gemms[1] and all(possible):
         ctx.left_out = gemms.index(False), caster.for_second_pass(casts)
     return caster

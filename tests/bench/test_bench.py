@@ -124,7 +124,7 @@ def test_targets_are_geometric_means_of_the_rows_that_have_the_peer():
 
 def test_launch_counts_even_beside_a_real_driver(real_driver):
     rows = list(suite.run(None, "host", 500))
-    assert [row.get("value") for row in rows] == [9, 1, 1, None], rows
+    assert [row.get("value") for row in rows] == [9, 1, 1, None, None], rows
     assert set(rows[-1]["seconds"]) == {"ours", "nn.Linear"}
 
 
