@@ -133,6 +133,7 @@ def costs() -> list[Row]:
     # One element, so that the CPU's own arithmetic takes no time.
     tiny = torch.zeros(1, 1, 1, requires_grad=True)
     chain = nn.Sequential(*(nn.Linear(1, 1, bias=False) for _ in range(_DEPTH)))
+    steps: dict[str, Callable[..., Callable[[], object]]]
     steps = {"forward plus backward": _with_backward, "with autograd.grad": forward_backward}
     for name, step in steps.items():
         with absent_gpu(TARGETS["sm_90"]):
