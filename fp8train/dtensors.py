@@ -28,3 +28,13 @@ def compute_device(tensor: Any) -> torch.device:
         if kind != "cpu":
             return torch.device(kind, torch.get_device_module(kind).current_device())
     return tensor.device
+
+
+def on_mesh_device(tensor: Any) -> Any:
+    """NCCL refuses the CPU tensors that an offloaded shard would hand it."""
+    return tensor.to(compute_device(tensor))
+
+
+def gathered(tensor: Any) -> Tensor:
+    """The whole of a DTensor, which takes a collective, or the tensor itself."""
+    return on_mesh_device(tensor).full_tensor() if is_dtensor(tensor) else tensor

@@ -158,6 +158,14 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
 
 
+def append_row(path: Path, row: dict) -> None:
+    with path.open("a", newline="") as file:
+        writer = csv.DictWriter(file, list(row), lineterminator="\n")
+        if file.tell() == 0:
+            writer.writeheader()
+        writer.writerow(row)
+
+
 def setting(row: dict[str, str]) -> tuple[str, int, float]:
     return row["variant"], int(row["spikes"]), float(row["lr"])
 
@@ -177,11 +185,7 @@ def main() -> None:
             row, trace = train(variant, spikes, lr, seed)
             if trace["amaxes"] and lr == LR:
                 torch.save(trace, args.traces / f"spikes{spikes}-seed{seed}.pt")
-            with args.results.open("a", newline="") as file:
-                writer = csv.DictWriter(file, list(row), lineterminator="\n")
-                if file.tell() == 0:
-                    writer.writeheader()
-                writer.writerow(row)
+            append_row(args.results, row)
             print(row, flush=True)
 
 

@@ -1,10 +1,9 @@
 """Fine-tune SmolLM2-135M at a small rate, in fp32 and in FP8. Skips runs that have a row."""
 
-import csv
 from pathlib import Path
 
 import torch
-from convergence import VARIANTS, read_rows
+from convergence import VARIANTS, append_row, read_rows
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -19,7 +18,7 @@ RUNS = ("baseline", "delayed + Fp8AdamW + bf16", "Fp8AdamW")
 
 
 def loss_of(model: nn.Module, windows: Tensor) -> Tensor:
-    """The head multiplies in fp32, since a CPU without bf16 units takes minutes over it."""
+    """The head multiplies in fp32, which a CPU without bf16 units does faster."""
     hidden = model.model(windows[:, :-1]).last_hidden_state
     logits = nn.functional.linear(hidden.float(), model.lm_head.weight.float())
     return nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
@@ -66,12 +65,7 @@ def main() -> None:
     torch.set_num_threads(1)
     done = {row["variant"] for row in read_rows(RESULTS)}
     for variant in (variant for variant in RUNS if variant not in done):
-        row = fine_tune(variant)
-        with RESULTS.open("a", newline="") as file:
-            writer = csv.DictWriter(file, list(row), lineterminator="\n")
-            if file.tell() == 0:
-                writer.writeheader()
-            writer.writerow(row)
+        append_row(RESULTS, fine_tune(variant))
 
 
 if __name__ == "__main__":

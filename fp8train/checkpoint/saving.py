@@ -27,7 +27,7 @@ from fp8train.checkpoint.sharded_stacks import gather_matrix
 from fp8train.checkpoint.storage.paths import Location, PathLike
 from fp8train.checkpoint.storage.safetensors_io import why_unstorable
 from fp8train.distributed import fsdp_internals
-from fp8train.dtensors import compute_device, is_dtensor
+from fp8train.dtensors import gathered, is_dtensor, on_mesh_device
 from fp8train.modules.base import Fp8Module, Weight
 from fp8train.modules.frozen import FrozenLinear
 from fp8train.modules.frozen_base import FrozenModule, buffer_names
@@ -164,7 +164,7 @@ class _Capture:
             return self._flat.read(value, index)
         if index is not None:
             return gather_matrix(value, index) if is_dtensor(value) else value[index]
-        return _on_mesh_device(value).full_tensor() if is_dtensor(value) else value
+        return gathered(value)
 
     def _computed(self, key: str) -> Tensor:
         if self._parametrized is None or self._parametrized[0] != key:
@@ -230,18 +230,13 @@ def _broadcast(message: Any) -> Any:
     return box[0]
 
 
-def _on_mesh_device(tensor: Any) -> Any:
-    """NCCL refuses the CPU tensors that an offloaded shard would hand it."""
-    return tensor.to(compute_device(tensor))
-
-
 def _parametrized_weight(module: Any, weight: str, flat: FlatShards) -> Tensor:
     """In training mode, reading a spectral norm's weight would advance its power iteration."""
     function = module.parametrizations[weight]
     modes = {part: part.training for part in function.modules()}
     # A parametrization of DTensors may run collectives, so they must be on the mesh's device.
     shards = {
-        name: flat.read(parameter) if parameter in flat else _on_mesh_device(parameter)
+        name: flat.read(parameter) if parameter in flat else on_mesh_device(parameter)
         for name, parameter in function.named_parameters()
         if is_dtensor(parameter) or parameter in flat
     }

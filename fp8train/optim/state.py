@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8train.dtensors import is_dtensor, local_part
+from fp8train.dtensors import gathered, is_dtensor, local_part
 from fp8train.kernels.reference import moments
 from fp8train.kernels.reference.optimizer import pieces, read_weight
 from fp8train.optim.layout import (
@@ -59,7 +59,7 @@ def fitted(saved: Mapping[str, Any], parameter: Tensor, layout: Layout, salt: in
     step = step.to(like.device) if saved else like.new_zeros((), dtype=torch.int64)
     sources = {name: saved[name] for name in (*given, *WEIGHT_PARTS) if name in saved}
     if given == CODES and not layout.coded:
-        shape, whole = parameter.shape, {name: _whole(saved[name]) for name in CODES}
+        shape, whole = parameter.shape, {name: gathered(saved[name]) for name in CODES}
         for name, part in parts_of(shape, shape, torch.float32, True, False).items():
             _check(name, whole[name], part)
         sources |= decoded(whole)
@@ -127,10 +127,6 @@ def _check(name: str, tensor: Tensor, part: Part) -> None:
         raise ValueError(f"its {name} is {tensor.dtype}, not {part.dtype}: something has cast it")
 
 
-def _whole(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
-
-
 def _sharding(tensor: Any) -> tuple[Any, ...] | None:
     return (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
 
@@ -139,7 +135,7 @@ def _shard(name: str, tensor: Tensor, part: Part, parameter: Tensor) -> Tensor:
     """This rank's part of `tensor`, when that is sharded as `parameter` is."""
     _check(name, tensor, part)
     if (sharding := _sharding(parameter)) != _sharding(tensor):
-        tensor = _whole(tensor)
+        tensor = gathered(tensor)
         if sharding is not None:
             from torch.distributed.tensor import distribute_tensor
 
